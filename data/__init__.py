@@ -1,0 +1,1 @@
+"""Readers, tokenisers, the shard store, streams, mixing and curricula."""

@@ -1,0 +1,24 @@
+"""Cutting records into batches by their lengths."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def cut(lengths: np.ndarray, size: int, unit: str) -> np.ndarray:
+    """Where each batch starts, and then the end. A record longer than a batch of tokens gets one to itself."""
+    if unit == "examples":
+        return np.append(np.arange(0, len(lengths), size), len(lengths))
+    lengths = np.maximum(lengths, 1)
+    bounds = [0]
+    while (start := bounds[-1]) < len(lengths):
+        ahead = lengths[start : start + max(size // int(lengths[start]), 1)]
+        padded = np.maximum.accumulate(ahead) * np.arange(1, len(ahead) + 1)
+        bounds.append(start + max(int(np.searchsorted(padded, size, side="right")), 1))
+    return np.array(bounds)
+
+
+def by_length(lengths: Sequence[int] | np.ndarray, size: int, unit: str = "tokens") -> list[np.ndarray]:
+    """The indices of records in batches of like length, for evaluation and prediction."""
+    order = np.argsort(lengths, kind="stable")
+    return np.split(order, cut(np.asarray(lengths)[order], size, unit)[1:-1]) if len(order) else []

@@ -1,0 +1,1 @@
+"""One folder per workload, and the layers they share."""

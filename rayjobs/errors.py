@@ -1,0 +1,31 @@
+"""The errors that the command line prints without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in a config, a file or a command. The message says what, where and what to do."""
+
+
+class RunFailed(Exception):
+    """A run or sweep that started and could not finish."""
+
+
+class Stopped(Exception):
+    """A run or sweep that a signal ended. The same command resumes it."""
+
+    def __init__(self, signal: int, message: str = "stopped") -> None:
+        super().__init__(signal, message)
+        self.signal = signal
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name nearest to `name`, or else all of them."""
+    names = sorted(valid)
+    if nearest := get_close_matches(name, names, n=1, cutoff=0.6):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Valid names: {', '.join(names) or 'none'}."

@@ -1,0 +1,56 @@
+"""The base of every config section, and the types of settings that name a file."""
+
+import os
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, SerializationInfo, ValidationInfo
+
+
+class Settings(BaseModel):
+    """A config section: typed fields with defaults. Unknown keys are refused."""
+
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True, protected_namespaces=()
+    )
+
+
+class Typed(str):
+    """Text typed on the command line, where a path is relative to the current folder."""
+
+
+def is_uri(path: str) -> bool:
+    return "://" in path
+
+
+def _anchored(base_key: str, *, if_exists: bool = False) -> BeforeValidator:
+    def anchor(value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if not isinstance(value, str) or is_uri(value) or not info.context:
+            return value
+        base = os.getcwd() if isinstance(value, Typed) else info.context[base_key]
+        path = os.path.join(base, os.path.expanduser(value))
+        path = path if is_uri(path) else os.path.normpath(path)
+        return value if if_exists and not os.path.exists(path) else path
+
+    return BeforeValidator(anchor)
+
+
+def _relative(base_key: str) -> PlainSerializer:
+    def shorten(path: str, info: SerializationInfo) -> str:
+        base = (info.context or {}).get(base_key)
+        if base and is_uri(base):
+            return path.removeprefix(base.rstrip("/") + "/")
+        return os.path.relpath(path, base) if base and os.path.isabs(path) else path
+
+    return PlainSerializer(shorten)
+
+
+ConfigPath = Annotated[str, _anchored("folder"), _relative("folder")]
+"""A path or URI, written relative to the config file and held absolute."""
+
+DataPath = Annotated[str, _anchored("root"), _relative("root")]
+"""A path, glob or URI, written relative to the config's `root` and held absolute."""
+
+NameOrPath = Annotated[str, _anchored("folder", if_exists=True), _relative("folder")]
+"""A `ConfigPath` where that exists, and otherwise a name, such as a Hugging Face model's."""

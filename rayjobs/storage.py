@@ -1,0 +1,126 @@
+"""Files by path or bucket URI, through pyarrow's filesystems."""
+
+import contextlib
+import json
+import os
+import posixpath
+import uuid
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+from pyarrow import fs
+
+from rayjobs.errors import UserError
+from rayjobs.settings import is_uri
+
+FORMAT = 1
+"""The version that every stored manifest and summary carries."""
+
+
+@cache
+def _bucket(uri: str) -> tuple[fs.FileSystem, str]:
+    try:
+        return fs.FileSystem.from_uri(uri)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"cannot open {uri}: {error}") from None
+
+
+def locate(path: str) -> tuple[fs.FileSystem, str]:
+    """The filesystem that holds `path`, and the path within it."""
+    if not is_uri(path):
+        return fs.LocalFileSystem(), os.path.abspath(path)
+    scheme, _, rest = path.partition("://")
+    host, _, inside = rest.partition("/")
+    if "@" in host:
+        raise UserError(f"a {scheme}:// URI holds credentials, which would be stored. Put them in the environment.")
+    filesystem, base = _bucket(f"{scheme}://{host}/")
+    return filesystem, posixpath.join(base, inside).rstrip("/")
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    path = os.fspath(path)
+    if path.startswith("file://"):
+        return urlsplit(path).path
+    return path.rstrip("/") if is_uri(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def info(path: str) -> fs.FileInfo:
+    filesystem, inside = locate(path)
+    return filesystem.get_file_info(inside)
+
+
+def exists(path: str) -> bool:
+    return bool(info(path).type != fs.FileType.NotFound)
+
+
+def listing(folder: str, *, recursive: bool = False) -> dict[str, fs.FileInfo]:
+    """What a folder holds, by path relative to it. A missing folder holds nothing."""
+    filesystem, inside = locate(folder)
+    found = filesystem.get_file_info(fs.FileSelector(inside, allow_not_found=True, recursive=recursive))
+    return {entry.path[len(inside) :].lstrip("/"): entry for entry in found}
+
+
+def open_file(path: str) -> pa.NativeFile:
+    """Open for reading at any position."""
+    filesystem, inside = locate(path)
+    return filesystem.open_input_file(inside)
+
+
+def open_stream(path: str) -> pa.NativeFile:
+    """Open for reading from the start, decompressing as the name's ending says."""
+    filesystem, inside = locate(path)
+    return filesystem.open_input_stream(inside)
+
+
+def read(path: str) -> bytes:
+    with open_file(path) as file:
+        return bytes(file.read())
+
+
+def write(path: str, content: bytes | pa.Buffer, *, durable: bool = False) -> None:
+    """Publish a file whole or not at all. A `durable` one also survives the machine losing power."""
+    if is_uri(path):
+        filesystem, inside = locate(path)
+        with filesystem.open_output_stream(inside, compression=None) as stream:
+            stream.write(content)
+        return
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(partial, "wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.remove(partial)
+        raise OSError(error.errno, error.strerror, path) from None
+
+
+def remove(path: str) -> None:
+    """Delete a file or a whole folder, if it is there."""
+    filesystem, inside = locate(path)
+    kind = filesystem.get_file_info(inside).type
+    if kind == fs.FileType.Directory:
+        filesystem.delete_dir(inside)
+    elif kind == fs.FileType.File:
+        filesystem.delete_file(inside)
+
+
+def write_json(path: str, content: dict[str, Any], *, durable: bool = False) -> None:
+    write(path, json.dumps({"format": FORMAT, **content}, indent=1).encode() + b"\n", durable=durable)
+
+
+def read_json(path: str) -> dict[str, Any]:
+    """Read what `write_json` wrote. A damaged file raises `ValueError`."""
+    content = json.loads(read(path))
+    if not isinstance(content, dict) or not isinstance(version := content.pop("format", None), int):
+        raise ValueError(f"{path} has no format version")
+    if version > FORMAT:
+        raise UserError(f"{path} has format {version}, and this rayjobs reads up to {FORMAT}. Upgrade rayjobs.")
+    return content
