@@ -1,0 +1,55 @@
+"""Sequences held end to end, so that only attention ever computes on padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Layout(NamedTuple):
+    """Where packed tokens, [tokens, ...], lie in a padded batch, [rows, length, ...].
+
+    Build it in `collate`: it travels to the device with the batch, and using it never waits for the device.
+    """
+
+    rows: int
+    length: int
+    positions: Tensor
+    """Each token's place in its row, [tokens]."""
+    places: Tensor | None
+    """Each token's place in the flattened batch, [tokens]. None where there is no padding."""
+    mask: Tensor | None
+    """True at real tokens, [rows, length]. None where there is no padding."""
+
+    @classmethod
+    def of(cls, lengths: Sequence[int] | np.ndarray | Tensor) -> "Layout":
+        """Rows of these lengths, each at least 1, padded at the end."""
+        lengths = torch.as_tensor(lengths)
+        return cls.from_mask(torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None])
+
+    @classmethod
+    def from_mask(cls, mask: Tensor) -> "Layout":
+        """Rows with padding anywhere. `mask` is [rows, length] and true at real tokens."""
+        rows, length = mask.shape
+        places = mask.flatten().nonzero()[:, 0]
+        if len(places) == rows * length:
+            return cls(rows, length, places % length, None, None)
+        return cls(rows, length, places % length, places, mask)
+
+    @classmethod
+    def full(cls, rows: int, length: int, device: torch.device | None = None) -> "Layout":
+        """Rows of one length."""
+        return cls(rows, length, torch.arange(length, device=device).repeat(rows), None, None)
+
+    def pad(self, packed: Tensor) -> Tensor:
+        """[tokens, ...] to [rows, length, ...], with zeros as padding."""
+        if self.places is not None:
+            packed = packed.new_zeros(self.rows * self.length, *packed.shape[1:]).index_copy_(0, self.places, packed)
+        return packed.unflatten(0, (self.rows, self.length))
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """[rows, length, ...] to [tokens, ...]."""
+        flat = padded.flatten(0, 1)
+        return flat if self.places is None else flat.index_select(0, self.places)
