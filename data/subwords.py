@@ -50,6 +50,7 @@ class Subwords:
 
     @classmethod
     def fit(cls, counts: Counter[str], settings: SubwordSettings) -> "Subwords":
+        from tokenizers.pre_tokenizers import WhitespaceSplit
         from tokenizers.trainers import BpeTrainer
 
         scale = counts.total() // MOST_WORDS + 1
@@ -60,7 +61,13 @@ class Subwords:
             show_progress=False,
         )
         tokenizer = cls(SPECIALS, [], lower=settings.lower).tokenizer
-        tokenizer.train_from_iterator(_as_text(counts, scale), trainer)
+        # Each distinct word is normalised and split once here, not at every use by the trainer.
+        parts: Counter[str] = Counter()
+        for word, count in counts.items():
+            for part, _ in tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(word)):
+                parts[part] += count
+        tokenizer.normalizer, tokenizer.pre_tokenizer = None, WhitespaceSplit()
+        tokenizer.train_from_iterator(_as_text(parts, scale), trainer)
         model = json.loads(tokenizer.to_str())["model"]
         return cls(sorted(model["vocab"], key=model["vocab"].get), model["merges"], lower=settings.lower)
 
