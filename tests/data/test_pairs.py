@@ -18,7 +18,7 @@ from rayjobs.data.readers import pairs as reading
 from rayjobs.data.readers.pairs import PairSource, pair_reader
 from rayjobs.data.readers.text import where
 from rayjobs.data.records import Records
-from rayjobs.data.vocabulary import BOS, EOS, Vocabulary, VocabSettings
+from rayjobs.data.vocabulary import BOS, EOS, VocabSettings, Vocabulary
 from rayjobs.errors import UserError
 
 SOURCES = [f"source {number}" for number in range(1, 7)]
