@@ -1,0 +1,1 @@
+"""What each kind of head reads, learns and predicts."""
