@@ -1,0 +1,1 @@
+"""ChainCoder: coarse-to-fine program synthesis from a statement and examples."""
