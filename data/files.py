@@ -74,7 +74,9 @@ def expand(path: str, key: str) -> list[str]:
     if files := _matches(folder, [part for part in path[len(folder) :].split("/") if part]):
         return sorted(set(files), key=_natural)
     parent, _, name = path.rpartition("/")
-    beside = storage.listing(parent) if plain == path and storage.info(parent or "/").type == fs.FileType.Directory else {}
+    beside = (
+        storage.listing(parent) if plain == path and storage.info(parent or "/").type == fs.FileType.Directory else {}
+    )
     hint = suggest(name, beside) if name not in beside else ""
     remedy = hint if hint.startswith("Did") else "Paths in a config are relative to its `root`."
     raise UserError(f"{key}: no file at {path}. {remedy}")

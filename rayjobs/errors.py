@@ -1,5 +1,7 @@
 """The errors that the command line prints without a traceback."""
 
+import os
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -12,8 +14,8 @@ class RunFailed(Exception):
     """A run or sweep that started and could not finish."""
 
 
-class Stopped(Exception):
-    """A run or sweep that a signal ended. The same command resumes it."""
+class Stopped(BaseException):
+    """A run or sweep that a signal ended. Like `KeyboardInterrupt`, it is not an `Exception`."""
 
     def __init__(self, signal: int, message: str = "stopped") -> None:
         super().__init__(signal, message)
@@ -29,3 +31,12 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if nearest := get_close_matches(name, names, n=1, cutoff=0.6):
         return f"Did you mean '{nearest[0]}'?"
     return f"Valid names: {', '.join(names) or 'none'}."
+
+
+def users_traceback(error: BaseException) -> str:
+    """A bug's traceback, without the frames of ours that lead up to the task's code."""
+    frames = error.__traceback__
+    ours = os.path.dirname(__file__) + os.sep
+    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()

@@ -18,6 +18,12 @@ class Typed(str):
     """Text typed on the command line, where a path is relative to the current folder."""
 
 
+class Written(str):
+    """Text from a config file, which remembers that file's folder."""
+
+    folder: str
+
+
 def is_uri(path: str) -> bool:
     return "://" in path
 
@@ -28,7 +34,11 @@ def _anchored(base_key: str, *, if_exists: bool = False) -> BeforeValidator:
             value = os.fspath(value)
         if not isinstance(value, str) or is_uri(value) or not info.context:
             return value
-        base = os.getcwd() if isinstance(value, Typed) else info.context[base_key]
+        base = info.context[base_key]
+        if isinstance(value, Typed):
+            base = os.getcwd()
+        elif isinstance(value, Written) and base_key == "folder":
+            base = value.folder
         path = os.path.join(base, os.path.expanduser(value))
         path = path if is_uri(path) else os.path.normpath(path)
         return value if if_exists and not os.path.exists(path) else path
@@ -38,7 +48,10 @@ def _anchored(base_key: str, *, if_exists: bool = False) -> BeforeValidator:
 
 def _relative(base_key: str) -> PlainSerializer:
     def shorten(path: str, info: SerializationInfo) -> str:
-        base = (info.context or {}).get(base_key)
+        context = info.context or {}
+        if context.get("hide_paths") and (is_uri(path) or os.path.isabs(path)):
+            return "(a path)"
+        base = context.get(base_key)
         if base and is_uri(base):
             return path.removeprefix(base.rstrip("/") + "/")
         return os.path.relpath(path, base) if base and os.path.isabs(path) else path

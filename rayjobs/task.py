@@ -152,8 +152,8 @@ class Task(Generic[SettingsT, SourceT]):
     def enter_phase(self, model: Any, phase: str) -> None:
         """Called once, on every worker, before a phase's first step. It may change weights and buffers."""
 
-    def snap(self, knob: str, value: float, peak: float) -> float:
-        """The value that a knob takes when its curve is at `value`. `peak` is the curve's highest."""
+    def snap(self, knob: str, value: float, amplitude: float | None) -> float:
+        """The value that a knob takes when its curve is at `value`. Only a triangle has an `amplitude`."""
         return value
 
     def collate(self, records: Records, lane: Lane[SourceT]) -> Any:

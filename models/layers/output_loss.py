@@ -93,7 +93,10 @@ class _OutputLoss(torch.autograd.Function):
         # Scaled in place and given away, so autograd keeps them without a copy. A second backward pass fails.
         gradients = ctx.gradients
         del ctx.gradients
-        scaled = [None if each is None else each.to(dtype).mul_(upstream) for each, dtype in zip(gradients, dtypes, strict=True)]
+        scaled = [
+            None if each is None else each.to(dtype).mul_(upstream)
+            for each, dtype in zip(gradients, dtypes, strict=True)
+        ]
         return *scaled, None, None, None, None, None
 
 

@@ -1,0 +1,1 @@
+"""Every published figure, each beside its baseline. Run `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""Reading, checking and writing configs. Nothing here imports torch or Ray."""

@@ -1,0 +1,107 @@
+"""Progress on standard error: a live bar on a terminal, and a few plain lines in a log."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+from rayjobs.settings import is_uri
+
+LINES_PER_RUN = 20
+SILENT_SECONDS = 120
+
+
+def number(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return "-" if value is None else str(value)
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}h{minutes % 60:02d}m"
+        if minutes >= 60
+        else f"{minutes}m{whole:02d}s"
+        if minutes
+        else f"{whole}s"
+    )
+
+
+def short(path: str) -> str:
+    """A path as the user would type it."""
+    return path if is_uri(path) or (relative := os.path.relpath(path)).startswith("..") else relative
+
+
+def table(rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[number(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+class Display:
+    def __init__(self) -> None:
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        self.bar = (
+            Progress(*columns, console=self.console, transient=True, refresh_per_second=4, redirect_stdout=False)
+            if sys.stderr.isatty()
+            else None
+        )
+        self._task: TaskID | None = None
+        self._log: str | None = None
+        self._said_at = time.monotonic()
+        self._said_done = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar and self._task is not None:
+            self.bar.stop()
+
+    def log_to(self, folder: str) -> None:
+        """From now on also keep every line, shown or not, in the folder's log."""
+        if not is_uri(folder):
+            os.makedirs(f"{folder}/logs", exist_ok=True)
+            self._log = f"{folder}/logs/rayjobs.log"
+
+    def record(self, text: str) -> None:
+        if self._log:
+            try:
+                with open(self._log, "a", encoding="utf-8") as log:
+                    log.write(f"{time.strftime('%F %T')} {text}\n")
+            except OSError:  # a full disk is reported by the checkpoint, with its remedy
+                self._log = None
+
+    def say(self, text: str) -> None:
+        self.record(text)
+        self._said_at = time.monotonic()
+        if self.bar:
+            self.console.print(text)
+        else:
+            print(text, file=sys.stderr, flush=True)
+
+    def progress(self, done: int, total: int, text: str, *, notable: bool = False) -> None:
+        """Move the bar. `text` also gets a line of its own if it is `notable` or follows a long silence, but only so
+        often that a log stays short."""
+        if self.bar:
+            if self._task is None:
+                self.bar.start()
+                self._task = self.bar.add_task(text, total=total, completed=done)
+            self.bar.update(self._task, completed=done, total=total, description=text)
+        due = notable and (done == total or done - self._said_done >= total / LINES_PER_RUN)
+        if due or (not self.bar and time.monotonic() - self._said_at > SILENT_SECONDS):
+            self._said_done = done
+            self.say(text)
+        elif notable:
+            self.record(text)

@@ -1,0 +1,131 @@
+"""Rank 0's writing of the run folder. Slow writes happen in a thread, in order, off the step's path."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from rayjobs import checkpoints, runs
+from rayjobs.checkpoints import Checkpoint, Damaged
+from rayjobs.engine.history import History, finite
+from rayjobs.errors import RunFailed
+from rayjobs.locks import Lock
+
+OLD_WRITER_SECONDS = 90
+
+
+class Recorder:
+    def __init__(self, out: str, keep: int) -> None:
+        """Take the folder, and find the newest checkpoint that is whole."""
+        self.out = out
+        self.keep = keep
+        self.notices: list[str] = []
+        # A killed driver's workers live on for a moment.
+        self.lock = Lock(f"{out}/.writer", wait=OLD_WRITER_SECONDS)
+        try:
+            self.latest = self._newest_whole()
+            self.history = History(out, self.latest.contents["history"] if self.latest else {})
+        except BaseException:
+            self.lock.close()
+            raise
+        self.good_step: int | None = self.latest.contents["progress"]["step"] if self.latest else None
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def _newest_whole(self) -> Checkpoint | None:
+        steps = checkpoints.published(self.out)
+        for step in reversed(steps):
+            try:
+                checkpoint = Checkpoint.open(f"{self.out}/{checkpoints.name_of(step)}")
+                for name in checkpoint.contents["files"]:
+                    checkpoint.read(name)
+                # Without its best weights the run could finish and have nothing to show.
+                for best in checkpoint.contents["progress"]["bests"].values():
+                    if best["step"] != step:
+                        Checkpoint.open(f"{self.out}/{best['checkpoint']}").weights()
+            except Damaged as damage:
+                if (notice := f"{damage}; going back to an earlier checkpoint") not in self.notices:
+                    self.notices.append(notice)
+                continue
+            for later in checkpoints.folders(self.out):
+                if later > step:
+                    checkpoints.withdraw(f"{self.out}/{checkpoints.name_of(later)}")
+            return checkpoint
+        if steps or runs.read_summary(self.out).get("checkpoint"):
+            faults = "".join(f"{notice.partition('; going')[0]}. " for notice in self.notices[:3])
+            raise RunFailed(
+                f"{self.out} has no usable checkpoint left. {faults}Restore one, or start again in another --out."
+            )
+        return None
+
+    def save(self, step: int, files: dict[str, bytes], contents: dict[str, Any], summary: dict[str, Any]) -> None:
+        sizes = self.history.sizes()
+
+        def publish() -> None:
+            self.history.persist(sizes)
+            checkpoints.publish(f"{self.out}/{checkpoints.name_of(step)}", files, contents | {"history": sizes})
+            self.good_step = step
+            self._write_summary(summary)
+            self._retire()
+
+        self._later(publish)
+
+    def summarise(self, summary: dict[str, Any]) -> None:
+        sizes = self.history.sizes()
+
+        def write() -> None:
+            self.history.persist(sizes)
+            self._write_summary(summary)
+
+        self._later(write)
+
+    def _write_summary(self, summary: dict[str, Any]) -> None:
+        latest = None if self.good_step is None else checkpoints.name_of(self.good_step)
+        runs.update_summary(self.out, finite(summary) | {"checkpoint": latest})
+
+    def _retire(self) -> None:
+        """Keep the latest few, and every best that one of them would resume with."""
+        kept = set(checkpoints.published(self.out)[-self.keep :])
+        for step in list(kept):
+            try:
+                bests = Checkpoint.open(f"{self.out}/{checkpoints.name_of(step)}").contents["progress"]["bests"]
+            except Damaged:
+                continue
+            kept.update(best["step"] for best in bests.values())
+        for step in set(checkpoints.folders(self.out)) - kept:
+            checkpoints.withdraw(f"{self.out}/{checkpoints.name_of(step)}")
+
+    def _later(self, write: Callable[[], None]) -> None:
+        def verified() -> None:
+            self.lock.verify()
+            write()
+
+        self.wait()
+        self._pending = self._thread.submit(verified)
+
+    @property
+    def idle(self) -> bool:
+        return self._pending is None or self._pending.done()
+
+    def wait(self) -> None:
+        """Finish what is being written, and raise if that failed."""
+        pending, self._pending = self._pending, None
+        try:
+            if pending:
+                pending.result()
+        except OSError as error:
+            raise self.cannot_write(error) from None
+
+    def cannot_write(self, error: OSError) -> RunFailed:
+        good = (
+            "There is no checkpoint yet"
+            if self.good_step is None
+            else f"The last good checkpoint is at step {self.good_step}"
+        )
+        return RunFailed(
+            f"cannot write {error.filename or self.out}: {error.strerror or error}. {good}; the same command resumes."
+        )
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.history.close()
+        self.lock.close()

@@ -1,0 +1,1 @@
+"""What drives the engine: the calling process, or workers on Ray."""

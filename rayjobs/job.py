@@ -1,0 +1,86 @@
+"""What a host hands the engine, and what it hears back."""
+
+import math
+import os
+import socket
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from rayjobs import runs, storage, workloads
+from rayjobs.config.schema import Config
+from rayjobs.data.ordering import Order
+from rayjobs.data.planner import Planner
+from rayjobs.data.randomness import key_of
+from rayjobs.data.store import MANIFEST, Store
+from rayjobs.errors import UserError
+
+if TYPE_CHECKING:
+    from rayjobs.task import Task
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that is ready to train: its data is prepared and its folder is set up."""
+
+    config: Config
+    out: str
+    train: dict[str, Store]
+    valid: dict[str, Store]
+    steps: int
+    parent: str | None = None
+    """The checkpoint that `init_from` means."""
+
+    def task(self) -> "Task[Any, Any]":
+        """The task, with its fitted state. Every worker reads that, which shows before step 1 that storage is shared."""
+        needed = {"--out": f"{self.out}/{runs.EXPERIMENT}"}
+        needed |= {"cache": f"{store.folder}/{MANIFEST}" for store in self.train.values() if store.shards}
+        for setting, path in needed.items():
+            if not storage.exists(path):
+                remedy = f"Set {setting} to a folder that all nodes share, or to a bucket URI"
+                raise UserError(f"node {socket.gethostname()} cannot see {os.path.dirname(path)}. {remedy}.")
+        return workloads.make_task(self.config, runs.read_state(self.out))
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A stretch of training. Hosts keep stretches short, so that they can stop or prune a run between them."""
+
+    until: int
+    """The step to stop at, with a checkpoint. A step that is past already just saves."""
+    seconds: float = math.inf
+    """Report back after this long, at the end of a step."""
+    release: bool = False
+    """Then give up the run's folder and memory."""
+
+
+@dataclass
+class Report:
+    """Where a run stands after a stretch of training."""
+
+    status: str
+    step: int = 0
+    lines: list[dict[str, Any]] = field(default_factory=list)
+    """What `metrics.jsonl` gained."""
+    best: dict[str, Any] | None = None
+    notices: list[str] = field(default_factory=list)
+    error: str | None = None
+    users_error: bool = False
+
+
+def make_planner(config: Config, stores: dict[str, Store]) -> Planner:
+    orders = {
+        name: Order(
+            stores[name],
+            config.batch.overlaid(source.batch),
+            key_of(config.seed, "order", name),
+            config.data.memory_mb * 2**20,
+        )
+        for name, source in config.sources.items()
+    }
+    return Planner(orders, {name: source.ratio for name, source in config.sources.items()}, config.batch.lanes)
+
+
+def run_length(config: Config, stores: dict[str, Store]) -> int:
+    if config.train.epochs:
+        return make_planner(config, stores).steps_for(config.train.epochs)
+    return config.train.steps or 0

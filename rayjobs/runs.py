@@ -1,0 +1,166 @@
+"""Run folders: setting one up, checking that a resume is the same experiment, and finding weights in one."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from rayjobs import checkpoints, storage
+from rayjobs.config.document import Document
+from rayjobs.config.loading import Overrides, dump_config, flattened, validate
+from rayjobs.config.schema import Config
+from rayjobs.errors import UserError
+from rayjobs.settings import is_uri
+
+CONFIG, SUMMARY, EXPERIMENT = "config.yaml", "summary.json", "experiment.json"
+_FREE = ("resources.", "search.", "root.", "cache.", "task.type.", "train.steps.", "train.epochs.")
+_FREE += ("train.log_every.", "train.save_every.", "train.keep.", "train.trace.")
+_LEFT_BY_A_START = (".", "logs")
+
+
+def read_summary(folder: str) -> dict[str, Any]:
+    try:
+        return storage.read_json(f"{folder}/{SUMMARY}")
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def update_summary(folder: str, changes: dict[str, Any]) -> dict[str, Any]:
+    summary = read_summary(folder) | changes | {"updated": round(time.time(), 3)}
+    storage.write_json(f"{folder}/{SUMMARY}", summary)
+    return summary
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """The settings that make the experiment, by dotted key. Paths are not among them: data counts by its records."""
+    values = config.model_dump(mode="json", context={"hide_paths": True})
+    for source in values["sources"].values():
+        for split in ("train", "valid", "test"):
+            del source[split]
+    settings = {key: value for key, value in flattened(values).items() if not f"{key}.".startswith(_FREE)}
+    parent = config.init_from.run and os.path.basename(config.init_from.run)
+    return settings | {
+        "task.type": config.task.type.rpartition(":")[2],
+        "sources": list(config.sources),
+        "init_from.run": parent,
+    }
+
+
+def read_experiment(folder: str) -> dict[str, Any] | None:
+    """What a folder was started with, or None for a folder that is free to use."""
+    try:
+        return storage.read_json(f"{folder}/{EXPERIMENT}")
+    except FileNotFoundError:
+        if any(not name.startswith(_LEFT_BY_A_START) for name in storage.listing(folder)):
+            raise UserError(
+                f"{folder} holds files that are not a rayjobs run's. Choose a new or empty --out."
+            ) from None
+        return None
+    except ValueError:
+        raise UserError(f"{folder}/{EXPERIMENT} is damaged. Restore it, or start again in another --out.") from None
+
+
+def read_state(folder: str) -> dict[str, Any]:
+    """The task's fitted state."""
+    if not (experiment := read_experiment(folder)):
+        raise UserError(f"{folder} has no {EXPERIMENT}, which its weights need.")
+    return experiment["state"]
+
+
+def refuse_changes(folder: str, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Keys that only one side has are skipped: a new release may add settings, and whole sections have their own key."""
+    changed = [f"  {key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]]
+    open_ended = ("curriculum.", "optimizer.", "train.metric", "search.", "sources.", "task.heads.")
+    changed += [
+        f"  {key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
+        for key in sorted(before.keys() ^ now.keys())
+        if key.startswith(open_ended)
+    ]
+    if changed:
+        raise UserError(
+            "\n".join(
+                [
+                    f"{folder} was started as a different experiment:",
+                    *changed[:12],
+                    "Undo the change to resume it, or choose another --out.",
+                ]
+            )
+        )
+
+
+def write_config(folder: str, config: Config, name: str = CONFIG) -> None:
+    storage.write(
+        f"{folder}/{name}", dump_config(config, os.path.realpath(folder) if not is_uri(folder) else folder).encode()
+    )
+
+
+def mark_as_mine(folder: str) -> None:
+    """Note that this user, here, named the task that the folder's config points at. No copy of the folder has a valid
+    note, since it records the inode and change time of a file, which cannot be set."""
+    if not is_uri(folder):
+        storage.write(f"{folder}/.gitignore", b"*\n")  # also keeps the folder out of `ray job submit` uploads
+        storage.write(f"{folder}/.origin", _stamp(folder).encode())
+
+
+def _stamp(folder: str) -> str:
+    found = os.stat(f"{folder}/.gitignore")
+    return f"{found.st_ino} {found.st_ctime_ns}" if found.st_uid == os.getuid() else "another user's"
+
+
+def _is_mine(folder: str) -> bool:
+    try:
+        return not is_uri(folder) and storage.read(f"{folder}/.origin").decode() == _stamp(folder) != "another user's"
+    except (OSError, ValueError):
+        return False
+
+
+@dataclass(frozen=True)
+class Located:
+    """Where a trained model's parts are."""
+
+    run: str
+    """The folder with `config.yaml` and `experiment.json`."""
+    checkpoint: str
+
+    def config(self, overrides: Overrides = ()) -> Config:
+        document = Document.read(f"{self.run}/{CONFIG}", storage.read(f"{self.run}/{CONFIG}"))
+        task = str(document.values.get("task", {}).get("type"))
+        named = any(each.partition("=")[0] == "task.type" for each in overrides)
+        if ":" in task and not named and not _is_mine(self.run):
+            remedy = f"If you trust that code, name it: task.type=FILE.py:{task.rpartition(':')[2]}"
+            raise UserError(f"{self.run} was not made here by you, and opening it would run its task, {task}. {remedy}")
+        return validate(document, self.run, overrides)
+
+
+def run_folder(path: str | os.PathLike[str]) -> str:
+    """The run that a path means: itself, or a sweep's best trial."""
+    folder = storage.absolute(path)
+    folder = folder if is_uri(folder) else os.path.realpath(folder)
+    summary = read_summary(folder)
+    if "trials" in summary:
+        if not summary["best"]:
+            raise UserError(f"no trial of the sweep in {folder} has finished yet.")
+        return f"{folder}/trials/{summary['best']['id']}"
+    return folder
+
+
+def locate(path: str | os.PathLike[str], checkpoint: str | int = "best") -> Located:
+    """The weights that a run, sweep, checkpoint or export stands for: the `best`, the `last`, or a step's."""
+    folder = run_folder(path)
+    if storage.exists(f"{folder}/{checkpoints.MANIFEST}"):
+        return Located(folder if storage.exists(f"{folder}/{CONFIG}") else folder.rsplit("/", 2)[0], folder)
+    if not storage.exists(f"{folder}/{EXPERIMENT}"):
+        raise UserError(f"{folder} is not a run, a sweep, a checkpoint or an export.")
+    steps = checkpoints.published(folder)
+    if not steps:
+        raise UserError(f"{folder} has no checkpoint; its status is {read_summary(folder).get('status', 'unknown')}.")
+    if checkpoint in ("best", "last"):
+        step = steps[-1]
+        if checkpoint == "best":
+            progress = checkpoints.Checkpoint.open(f"{folder}/{checkpoints.name_of(step)}").contents["progress"]
+            step = progress["bests"].get(progress["phase"], {"step": step})["step"]
+    elif not str(checkpoint).isdecimal() or (step := int(checkpoint)) not in steps:
+        raise UserError(
+            f"{folder} has no checkpoint '{checkpoint}'. Choose best, last or one of {', '.join(map(str, steps))}."
+        )
+    return Located(folder, f"{folder}/{checkpoints.name_of(step)}")

@@ -1,0 +1,104 @@
+"""From a config to a `Job`: prepare the data, and set up the run's folder or check that it can be resumed."""
+
+import json
+import os
+from typing import Any
+
+from rayjobs import checkpoints, runs, storage
+from rayjobs.config.schema import Config
+from rayjobs.data.portions import Mapper
+from rayjobs.data.store import Store
+from rayjobs.engine.engine import knob_values
+from rayjobs.engine.optimizers import optimizer_class
+from rayjobs.engine.scoring import Score
+from rayjobs.errors import UserError
+from rayjobs.job import Job, run_length
+from rayjobs.preparation import Preparation
+
+IN_DRIVER_BYTES = 24 << 20
+"""Less raw data than this is prepared sooner than Ray Data could start its workers."""
+
+Prepared = tuple[dict[str, Any], dict[str, Store], dict[str, Store]]
+"""The task's state, and the training and validation records."""
+
+
+def cache_folder(config: Config, shared_with: str | None = None) -> str:
+    """Where prepared data goes. Workers on other machines can only see what lies beside the output."""
+    return config.cache or f"{os.path.dirname(shared_with) if shared_with else config.folder}/.rayjobs"
+
+
+def checked_preparation(config: Config, cache: str) -> Preparation:
+    """Find every mistake that shows without reading the data."""
+    preparation = Preparation(config, cache)
+    for split in ("train", "valid", "test"):
+        for name in config.sources:
+            preparation.reader(name, split)
+    for settings in (config.optimizer, *config.optimizer.each.values()):
+        optimizer_class(settings)
+    knob_values(config.curriculum, preparation.task, 0, 0)
+    Score.of(config, preparation.task, [phase for phase in preparation.task.phases() if phase.share][-1], last=True)
+    return preparation
+
+
+def prepare(preparation: Preparation, mapper: Mapper, state: dict[str, Any] | None = None) -> Prepared:
+    if max(preparation.raw_bytes("train"), preparation.raw_bytes("valid")) > IN_DRIVER_BYTES:
+        preparation.mapper = mapper
+    if state is None:
+        parent = preparation.config.init_from.run
+        state = preparation.fit(runs.read_state(runs.locate(parent).run) if parent else None)
+    return state, preparation.stores("train", state), preparation.stores("valid", state)
+
+
+def resumable_state(config: Config, out: str) -> dict[str, Any] | None:
+    """The fitted state of the run in `out`, which must be this experiment. None where a run can start afresh."""
+    experiment = runs.read_experiment(out)
+    if experiment and "state" not in experiment:
+        raise UserError(f"{out} holds a sweep. Resume it with `rayjobs tune`, or choose another --out.")
+    if not experiment or not (checkpoints.published(out) or runs.read_summary(out).get("checkpoint")):
+        return None
+    runs.refuse_changes(out, experiment["settings"], runs.settings_of(config))
+    return experiment["state"]
+
+
+def data_of(prepared: Prepared) -> dict[str, str]:
+    """What identifies the records, in a form that `refuse_changes` can show."""
+    splits = zip(("train", "valid"), prepared[1:], strict=True)
+    return {
+        f"sources.{name}.{split}": f"{store.records:,} records (content {store.fingerprint[:16]})"
+        for split, stores in splits
+        for name, store in stores.items()
+    }
+
+
+def open_run(config: Config, out: str, prepared: Prepared, *, resuming: bool) -> tuple[Job, list[str]]:
+    """The job, and what to tell the user about it."""
+    state, train, valid = prepared
+    steps, notices, parent = run_length(config, train), [], None
+    if valid and config.main.name not in valid and not config.train.metric:
+        remedy = f"Give it valid files or a holdout, or set train.metric={next(iter(valid))}/loss"
+        raise UserError(
+            f"the score comes from the main source, {config.main.name}, which has nothing to validate on. {remedy}."
+        )
+    if resuming:
+        experiment = runs.read_experiment(out) or {}
+        runs.refuse_changes(out, experiment["data"], data_of(prepared))
+        if steps < experiment["steps"]:
+            raise UserError(
+                f"{out} was started for {experiment['steps']:,} steps, and cannot be shortened to {steps:,}. Choose another --out."
+            )
+        if steps > experiment["steps"]:
+            notices.append(
+                f"extending from {experiment['steps']:,} to {steps:,} steps: from here on, the learning rate follows the longer run's schedule"
+            )
+    elif config.init_from.run:
+        parent = runs.locate(config.init_from.run).checkpoint
+    # Through JSON, as a later resume will read them.
+    settings = json.loads(json.dumps(runs.settings_of(config)))
+    storage.write_json(
+        f"{out}/{runs.EXPERIMENT}", {"settings": settings, "data": data_of(prepared), "steps": steps, "state": state}
+    )
+    runs.write_config(out, config)
+    runs.mark_as_mine(out)
+    blank = {"step": 0, "best": None, "sources": {}, "restarts": 0}
+    runs.update_summary(out, blank | runs.read_summary(out) | {"status": "running", "steps": steps, "error": None})
+    return Job(config, out, train, valid, steps, parent), notices

@@ -1,0 +1,128 @@
+"""Using a trained model: evaluation, prediction and export, with no Ray."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rayjobs import checkpoints, runs, storage, workloads
+from rayjobs.checkpoints import Checkpoint
+from rayjobs.config.loading import Overrides
+from rayjobs.data.blocks import Block, Notes, good_rows, in_blocks
+from rayjobs.data.files import Files
+from rayjobs.data.readers.base import Item, Malformed, Piece, Skipped
+from rayjobs.data.sources import Source, Split
+from rayjobs.engine.device import autocast, compute_type, keep_freed_memory, local_device, seed_everything
+from rayjobs.engine.evaluation import Evaluator
+from rayjobs.engine.group import Group
+from rayjobs.engine.history import finite
+from rayjobs.engine.weights import deserialise, load_part
+from rayjobs.errors import UserError, suggest
+from rayjobs.preparation import Preparation
+
+
+class Trained:
+    """A run's model, in eval mode, with its task and config."""
+
+    def __init__(self, located: runs.Located, overrides: Overrides = ()) -> None:
+        self.config = located.config(overrides)
+        self.checkpoint = Checkpoint.open(located.checkpoint)
+        self.task = workloads.make_task(self.config, runs.read_state(located.run))
+        self.device = local_device(None)
+        self.model = self.task.build_model()
+        load_part(self.model, deserialise(self.checkpoint.weights()), None, located.checkpoint)
+        self.model.to(self.device).eval()
+        keep_freed_memory()
+
+    @property
+    def step(self) -> int:
+        return int(self.checkpoint.contents["progress"]["step"])
+
+    def evaluate(self, split: Split = "valid") -> dict[str, Any]:
+        """The metrics on `valid` or `test`, whose records are prepared if they are not in the cache."""
+        cache = self.config.cache
+        with tempfile.TemporaryDirectory() as scratch:
+            usable = cache and storage.exists(cache) and ("://" in cache or os.access(cache, os.W_OK))
+            stores = Preparation(self.config, cache if cache and usable else scratch).stores(split, self.task.state)
+            if not stores:
+                raise UserError(
+                    f"no source has {split} records. Name some: sources.{self.config.main.name}.{split}=FILE"
+                )
+            evaluator = Evaluator(self.config, self.task, self.model, Group(self.device))
+            return finite(
+                evaluator.run(stores, split, self.step, self.checkpoint.contents["progress"]["phase"], final=True)
+            )
+
+    def predict(
+        self, records: str | os.PathLike[str] | Iterable[Mapping[str, Any] | str], source: str | None = None
+    ) -> list[Any]:
+        """One result per record of a file, or per given record: a dict of its fields, or a line of text."""
+        if isinstance(records, str | os.PathLike):
+            return list(self.predict_file(os.fspath(records), source))
+        rows = [{"text": each} if isinstance(each, str) else dict(each) for each in records]
+        return self._predict(Block(self._source(source), "predict", rows)) if rows else []
+
+    def predict_file(self, file: str, source: str | None = None) -> Iterator[Any]:
+        """One result per record, in the file's order. A blank or skipped one gives `{"skipped": reason}`."""
+        chosen = self._source(source)
+        reader = self.task.reader(Files(file, "predict"), chosen, "predict")
+        for piece in reader.pieces():
+            yield from self._predict_piece(reader.read(piece), piece, chosen)
+
+    def _predict_piece(self, items: Iterator[Item], piece: Piece, source: Source) -> Iterator[Any]:
+        waiting: list[str | None] = []
+
+        def noted() -> Iterator[Item]:
+            for line, item in items:
+                waiting.append(
+                    item.reason if isinstance(item, Skipped) else item.problem if isinstance(item, Malformed) else None
+                )
+                yield line, item
+
+        for block in in_blocks(good_rows(noted(), piece, source, Notes()), piece, source, "predict", Notes()):
+            results = iter(self._predict(block))
+            yield from ({"skipped": reason} if reason else next(results) for reason in waiting)
+            waiting.clear()
+        yield from ({"skipped": reason} for reason in waiting)
+
+    @torch.no_grad()
+    def _predict(self, block: Block[Any]) -> list[Any]:
+        seed_everything(self.config.seed, self.device)
+        with autocast(self.device, compute_type(self.config.train.precision, self.device)):
+            results = self.task.predict(self.model, block)
+        if len(results) != len(block.rows):
+            raise UserError(
+                f"{type(self.task).__name__}.predict gave {len(results)} results for {len(block.rows)} rows."
+            )
+        return finite(list(results))
+
+    def _source(self, name: str | None) -> Source:
+        if name is not None and name not in self.config.sources:
+            raise UserError(f"there is no source '{name}'. {suggest(name, self.config.sources)}")
+        return self.config.sources[name] if name else self.config.main
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write the weights, the task's state and files, and the config to a new folder, which `load` also opens."""
+        folder = storage.absolute(folder)
+        if storage.info(folder).is_file or storage.listing(folder):
+            raise UserError(f"{folder} is not an empty folder. Name a new one.")
+        with tempfile.TemporaryDirectory() as scratch:
+            self.task.export(self.model, Path(scratch))
+            own = [name for name, entry in storage.listing(scratch, recursive=True).items() if entry.is_file]
+            for name in own:
+                storage.write(f"{folder}/{name}", storage.read(f"{scratch}/{name}"))
+        storage.write_json(f"{folder}/{runs.EXPERIMENT}", {"state": self.task.state})
+        runs.write_config(folder, self.config)
+        if ":" in self.config.task.type:
+            runs.mark_as_mine(folder)
+        progress = {key: self.checkpoint.contents["progress"][key] for key in ("step", "phase")}
+        name = "rayjobs.safetensors" if checkpoints.MODEL in own else checkpoints.MODEL
+        checkpoints.publish(folder, {name: self.checkpoint.weights()}, {"progress": progress})
+
+
+def load(run: str | os.PathLike[str], overrides: Overrides = (), *, checkpoint: str | int = "best") -> Trained:
+    """The model of a run, a sweep's best trial, a checkpoint or an export. `checkpoint` is best, last or a step."""
+    return Trained(runs.locate(run, checkpoint), overrides)

@@ -1,0 +1,206 @@
+"""`train`: one run, from its config to its end, on Ray Train or in the calling process."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rayjobs import runs, storage
+from rayjobs.config.loading import ConfigLike, Overrides, load_config
+from rayjobs.config.schema import Config
+from rayjobs.display import Display, duration, number, short
+from rayjobs.errors import RunFailed, Stopped, UserError
+from rayjobs.hosts.cluster import Cluster, inside_job_upload
+from rayjobs.job import Instruction, Job, Report
+from rayjobs.locks import Lock
+from rayjobs.signals import StopRequest, stop_request
+
+if TYPE_CHECKING:
+    from rayjobs.starting import Prepared
+
+STRETCH_SECONDS = 0.5
+"""Short enough to save a checkpoint within the three seconds that `ray job stop` allows."""
+
+Host = Callable[[Job, Instruction], Report]
+
+
+def output_folder(config: ConfigLike, out: str | os.PathLike[str] | None) -> str:
+    if out is None:
+        out = f"runs/{Path(config).stem if isinstance(config, str | os.PathLike) else 'run'}"
+    folder = storage.absolute(out)
+    if inside_job_upload(folder):
+        raise UserError(
+            f"{out} is inside Ray's temporary copy of the project, which is deleted after the job. Give --out a shared folder or a bucket URI."
+        )
+    if storage.info(folder).is_file:
+        raise UserError(f"{folder} is a file. --out names a folder.")
+    return folder
+
+
+@contextmanager
+def owning(out: str, display: Display) -> Iterator[None]:
+    """Hold a run's or a sweep's folder, and leave the truth in its summary however the work ends."""
+    runs.read_experiment(out)
+    try:
+        lock = Lock(f"{out}/.lock")
+        display.log_to(out)
+    except OSError as error:
+        raise UserError(f"cannot write to {out}: {error.strerror or error}. Choose another --out.") from None
+    with closing(lock):
+        before = runs.read_summary(out)
+        try:
+            yield
+        except BaseException as error:
+            display.record(f"{type(error).__name__}: {error}")
+            if (now := runs.read_summary(out)).get("status") == "running" and now != before:
+                stopped = isinstance(error, Stopped | KeyboardInterrupt)
+                try:
+                    runs.update_summary(
+                        out, {"status": "stopped"} if stopped else {"status": "failed", "error": str(error)}
+                    )
+                except OSError:  # the disk may be what failed
+                    raise error from None
+            raise
+
+
+def resume_hint(command: str, config: ConfigLike, overrides: Overrides, out: str, *flags: str) -> str:
+    if not isinstance(config, str | os.PathLike) or isinstance(overrides, Mapping):
+        return "The same call resumes it."
+    return "To resume: " + shlex.join(["rayjobs", command, os.fspath(config), *overrides, "--out", short(out), *flags])
+
+
+def describe_data(prepared: "Prepared", display: Display) -> None:
+    _, train, valid = prepared
+    for name, store in train.items():
+        parts = [f"{store.records:,} records", *([f"{valid[name].records:,} to validate on"] if name in valid else [])]
+        for split, each in (("", store), (" in validation", valid.get(name))):
+            parts += [
+                f"{note['count']:,} {note['kind']}{split} ({note['reason']})" for note in (each.notes if each else ())
+            ]
+        display.say(f"source {name}: {', '.join(parts)}")
+
+
+def prepare(config: ConfigLike, overrides: Overrides = (), *, out: str | None = None, in_process: bool = False) -> None:
+    """Fill the cache that `train` and `tune` would use with the same `out`."""
+    loaded = load_config(config, overrides)
+    with stop_request(), Display() as display, closing(Cluster(display)) as cluster:
+        from rayjobs import starting
+
+        cache = starting.cache_folder(
+            loaded, None if loaded.cache or in_process or cluster.embedded else output_folder(config, out)
+        )
+        describe_data(
+            starting.prepare(starting.checked_preparation(loaded, cache), map if in_process else cluster.map), display
+        )
+        display.say(f"prepared in {short(cache)}")
+
+
+def train(
+    config: ConfigLike,
+    overrides: Overrides = (),
+    *,
+    out: str | os.PathLike[str] | None = None,
+    in_process: bool = False,
+) -> dict[str, Any]:
+    """Train, or resume what is in `out`, and return the run's summary.
+
+    Raises `UserError` for a bad config or input, and `RunFailed` for a run that fails or diverges.
+    """
+    loaded, out = load_config(config, overrides), output_folder(config, out)
+    hint = resume_hint("train", config, overrides, out, *["--in-process"] * in_process)
+    with stop_request() as stop, Display() as display, ExitStack() as stack:
+        from rayjobs import starting
+
+        cluster = Cluster(display)
+        loaded = loaded.model_copy(
+            update={
+                "search": None,
+                "cache": starting.cache_folder(loaded, None if in_process or cluster.embedded else out),
+            }
+        )
+        preparation = starting.checked_preparation(loaded, str(loaded.cache))
+        stack.enter_context(owning(out, display))
+        stack.enter_context(closing(cluster))
+        state = starting.resumable_state(loaded, out)
+        if not in_process:
+            loaded.resources = cluster.resolve(loaded, alone=True)
+        prepared = starting.prepare(preparation, map if in_process else cluster.map, state)
+        describe_data(prepared, display)
+        job, notices = starting.open_run(loaded, out, prepared, resuming=state is not None)
+        for notice in notices:
+            display.say(notice)
+        host = stack.enter_context(_this_process(loaded, stop) if in_process else cluster.gang(loaded, out))
+        with stop.deferred():
+            report = _drive(job, host, stop, display)
+        return _conclude(job, report, stop, display, hint)
+
+
+@contextmanager
+def _this_process(config: Config, stop: StopRequest) -> Iterator[Host]:
+    import torch
+
+    from rayjobs.engine.device import local_device
+    from rayjobs.engine.group import Group
+    from rayjobs.engine.worker import Worker
+
+    threads = torch.get_num_threads()
+    with closing(Worker(Group(local_device(config.resources.gpus)))) as worker:
+        try:
+            yield lambda job, instruction: worker.carry_out(job, instruction, stop)
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _drive(job: Job, host: Host, stop: StopRequest, display: Display) -> Report:
+    step = runs.read_summary(job.out)["step"]
+    display.say(f"{'resuming' if step else 'training'} in {short(job.out)}: {job.steps:,} steps")
+    report, text = Report("running"), "starting"
+    while report.status == "running" and not stop():
+        report = host(job, Instruction(job.steps, STRETCH_SECONDS))
+        for notice in report.notices:
+            display.say(notice)
+        for line in report.lines:
+            text = _line_text(line, job.steps)
+            display.progress(
+                line["step"], job.steps, text, notable=any(key.startswith("valid/") for key in line) or not job.valid
+            )
+        display.progress(report.step, job.steps, text)
+    if report.status == "running" and report.step:
+        report = host(job, Instruction(0, release=True))
+    return report
+
+
+def _line_text(line: dict[str, Any], steps: int) -> str:
+    shown = {key: value for key, value in line.items() if key in ("phase", "loss", "lr")}
+    valid = {
+        key: value
+        for key, value in line.items()
+        if key.count("/") == 1 and key.startswith("valid/") and isinstance(value, float)
+    }
+    values = "  ".join(f"{key} {number(value)}" for key, value in (shown | dict(list(valid.items())[:4])).items())
+    return f"step {line['step']:,}/{steps:,}  {values}  {duration(line['seconds'])}"
+
+
+def _conclude(job: Job, report: Report, stop: StopRequest, display: Display, hint: str) -> dict[str, Any]:
+    if report.status == "failed":
+        raise (UserError if report.users_error else RunFailed)(report.error)
+    if report.status == "running":
+        raise Stopped(
+            stop.signal or 0, f"stopped at step {report.step:,}{', and saved' if report.step else ''}. {hint}"
+        )
+    best = report.best
+    kept = f"{short(job.out)}/{best['checkpoint']}" if best else "none"
+    if report.status == "diverged":
+        raise RunFailed(
+            f"diverged by step {report.step:,}: the loss, weights or score are not finite. Lower optimizer.lr or set optimizer.clip. Best checkpoint: {kept}"
+        )
+    score = (
+        f"best {best['metric']} {number(best['value'])} at step {best['step']:,}"
+        if best and best["value"] is not None
+        else "weights"
+    )
+    early = ", out of patience" if report.step < job.steps else ""
+    display.say(f"finished at step {report.step:,}{early}; {score}: {kept}")
+    return runs.read_summary(job.out)
