@@ -123,17 +123,19 @@ def sample(
     samples: int = 1,
     min_length: int = 0,
     banned: Sequence[int] = (),
-    generator: torch.Generator | None = None,
+    uniform: Tensor | None = None,
+    uniform: Tensor | None = None,
 ) -> list[list[int]]:
     """`samples` outputs for each input, an input's together. One of `max_length` tokens was cut before its end.
 
-    Temperature 0 is greedy. A list gives each of an input's samples its own. Draws come from torch's global generator
-    unless one is given, and a row's draws do not depend on when the others finish.
+    Temperature 0 is greedy. A list gives each of an input's samples its own. A row's draws are its column of
+    `uniform`, [max_length, rows] in [0, 1), which by default comes from torch's global generator. `uniform`, [max_length, rows] in
+    [0, 1), supplies the draws instead.
     """
     device, rows = first.device, len(first) * samples
     temperatures = torch.tensor(temperature, dtype=torch.float32, device=device).expand(len(first), samples).flatten()
-    uniform = torch.rand(max_length, rows, generator=generator, device=generator.device if generator else device)
-    uniform = uniform.to(device)
+    if uniform is None:
+        uniform = torch.rand(max_length, rows, device=device) if uniform is None else uniform.to(device, torch.float32)
     outputs = first.new_full((rows, max_length), eos)
     live = torch.arange(rows, device=device)
     tokens = first.repeat_interleave(samples)

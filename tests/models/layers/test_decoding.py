@@ -76,6 +76,14 @@ def test_samples_follow_the_tempered_distribution():
             assert seen[tuple(tokens)] / draws == pytest.approx(expected, abs=0.025)
 
 
+def test_given_its_draws_a_row_samples_the_same_in_any_batch():
+    model, uniform = Model(), torch.rand(9, INPUTS)
+    together = sample(model.step, model.state, FIRST, eos=EOS, max_length=9, uniform=uniform)
+    for row in range(INPUTS):
+        state = tuple(part[[row]] for part in model.state)
+        assert sample(model.step, state, FIRST[:1], eos=EOS, max_length=9, uniform=uniform[:, [row]]) == [together[row]]
+
+
 def test_each_sample_may_have_its_own_temperature():
     model = Model()
     greedy = sample(model.step, model.state, FIRST, eos=EOS, max_length=9, temperature=0)
