@@ -124,18 +124,15 @@ def sample(
     min_length: int = 0,
     banned: Sequence[int] = (),
     uniform: Tensor | None = None,
-    uniform: Tensor | None = None,
 ) -> list[list[int]]:
     """`samples` outputs for each input, an input's together. One of `max_length` tokens was cut before its end.
 
     Temperature 0 is greedy. A list gives each of an input's samples its own. A row's draws are its column of
-    `uniform`, [max_length, rows] in [0, 1), which by default comes from torch's global generator. `uniform`, [max_length, rows] in
-    [0, 1), supplies the draws instead.
+    `uniform`, [max_length, rows] in [0, 1), which by default comes from torch's global generator.
     """
     device, rows = first.device, len(first) * samples
     temperatures = torch.tensor(temperature, dtype=torch.float32, device=device).expand(len(first), samples).flatten()
-    if uniform is None:
-        uniform = torch.rand(max_length, rows, device=device) if uniform is None else uniform.to(device, torch.float32)
+    uniform = torch.rand(max_length, rows, device=device) if uniform is None else uniform.to(device, torch.float32)
     outputs = first.new_full((rows, max_length), eos)
     live = torch.arange(rows, device=device)
     tokens = first.repeat_interleave(samples)
