@@ -1,0 +1,1 @@
+"""Adversarial reply generation: a generator and a discriminator that share a memory of the utterance."""
