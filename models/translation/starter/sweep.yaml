@@ -5,4 +5,4 @@ search:
   space:
     optimizer.lr: {loguniform: [1e-3, 3e-2]}
     task.dropout: {uniform: [0, 0.2]}
-    task.smoothing: {choice: [0, 0.1]}
+    task.width: {choice: [32, 48, 64]}

@@ -16,4 +16,4 @@ sources:
 batch: {size: 400, unit: tokens}
 optimizer: {type: adamw, lr: 1e-2, betas: [0.9, 0.98], clip: 1.0}
 schedule: {type: linear, warmup: 0.1}
-train: {steps: 400, eval_every: 100, save_every: 100, log_every: 20}
+train: {steps: 200, eval_every: 50, save_every: 50, log_every: 10}
