@@ -5,6 +5,7 @@ task:
   embedding_width: 32
   width: 48
   dropout: 0.1
+  init: xavier
   likelihood: {share: 4}
   discriminator: {share: 1, lr_scale: 0.3}
   adversarial: {share: 1, lr_scale: 0.1, discriminator_steps: 1}
