@@ -19,5 +19,5 @@ curriculum:
   io: {shape: triangle, amplitude: 9, period: 7.4}      # 1, 4 or 8 examples
   code: {shape: triangle, amplitude: 4, period: 18.7}   # 1, 2 or 3 programs
 optimizer: {type: adamw, lr: 3e-3, betas: [0.9, 0.98], weight_decay: 0.01, clip: 0.5}
-schedule: {type: linear, warmup: 200}
-train: {steps: 4000, eval_every: 500, save_every: 500, log_every: 50}
+schedule: {type: linear, warmup: 150}
+train: {steps: 1500, eval_every: 500, save_every: 500, log_every: 50}

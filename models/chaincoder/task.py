@@ -104,8 +104,8 @@ class ChainCoderTask(Task[settings.Settings, settings.Source]):
         description = len(words) if words else self.state.get("features", 0)
         return ChainCoder(ProblemEncoder(self.settings, vocabulary.first_frame + examples.FRAMES, description), decoder)
 
-    def snap(self, knob: str, value: float, peak: float | None) -> float:
-        return batches.snap(knob, value, peak)
+    def snap(self, knob: str, value: float, amplitude: float | None) -> float:
+        return batches.snap(knob, value, amplitude)
 
     def collate(self, records: Records, lane: Lane[settings.Source]) -> Batch:
         settings, prompt = self.settings, None

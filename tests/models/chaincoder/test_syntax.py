@@ -84,7 +84,10 @@ def test_equal_values_of_different_types_have_different_ids():
 
 def test_names_come_from_four_pools_by_first_appearance():
     source = "import m\nz = 1\ndef g(p):\n    q = len(p)\nclass K: pass\nK = p = g = m.z(q, sep=z)\nsum = 0"
-    assert decoded(source).split() == ["import", "m", "var_0", "=", "1", "def", "func_0(var_in_0):", "var_1", "=", "len(var_in_0)", "class", "Class_0:", "pass", "Class_0", "=", "var_in_0", "=", "func_0", "=", "m.z(var_1,", "sep=var_0)", "sum", "=", "0"]
+    assert " ".join(decoded(source).split()) == (
+        "import m var_0 = 1 def func_0(var_in_0): var_1 = len(var_in_0) class Class_0: pass "
+        "Class_0 = var_in_0 = func_0 = m.z(var_1, sep=var_0) sum = 0"
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,7 +138,23 @@ def random_program(rng):
             number = rng.choice([rng.randrange(400), rng.getrandbits(90), rng.random() * 10.0 ** rng.randint(-30, 30)])
             return rng.choice([name(), name(), ascii(text), repr(rng.randbytes(2)), f"({number!r})", "None"])
         form = rng.choice(
-            ["(# + #)", "(-#)", "(# < # is not #)", "(# and #)", "[#, *#]", "{#: #}", "#[#:, #]", "#.@", "#(#, @=#)", "(lambda @=#: #)", "(# if # else #)", "[# for @ in # if #]", "(@ := #)", "f'{@!r:{@}} x'", "()"]
+            [
+                "(# + #)",
+                "(-#)",
+                "(# < # is not #)",
+                "(# and #)",
+                "[#, *#]",
+                "{#: #}",
+                "#[#:, #]",
+                "#.@",
+                "#(#, @=#)",
+                "(lambda @=#: #)",
+                "(# if # else #)",
+                "[# for @ in # if #]",
+                "(@ := #)",
+                "f'{@!r:{@}} x'",
+                "()",
+            ]
         )
         return fill(form, depth - 1)
 
