@@ -1,5 +1,6 @@
 """BERT on the shared layers: it computes nothing on padding outside attention, and needs no `transformers`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -109,16 +110,22 @@ def _head(config: dict[str, Any], output: Output) -> nn.Module:
     return nn.Sequential(dropout, nn.Linear(config["hidden_size"], len(output.classes)))
 
 
+def _initialize(part: nn.Module, std: float) -> None:
+    for module in part.modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.trunc_normal_(module.weight, std=std, a=-2 * std, b=2 * std)
+        if isinstance(module, nn.Linear):
+            nn.init.zeros_(module.bias)
+
+
 class Bert(Network):
     def __init__(self, config: dict[str, Any], outputs: Mapping[str, Output]) -> None:
         super().__init__(config, outputs)
         self.backbone = Backbone(config)
         self.heads = nn.ModuleDict({name: _head(config, output) for name, output in outputs.items()})
-        for module in self.modules():
-            if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.trunc_normal_(module.weight, std=0.02, a=-0.04, b=0.04)
-            if isinstance(module, nn.Linear):
-                nn.init.zeros_(module.bias)
+        _initialize(self, 0.02)
+        # BERT's 0.02 suits its width of 768. In a narrow model, attention would stay uniform for hundreds of steps.
+        _initialize(self.backbone.encoder, 0.02 * math.sqrt(768 / config["hidden_size"]))
 
     def _words(self, tokens: Tokens, head: str, selected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The input, weight and bias of the projection to the vocabulary."""

@@ -116,7 +116,7 @@ class QuestionAnswering(Head):
             answers += [answer] * len(targets)
         start, end = np.array(places, np.int32).reshape(-1, 2).T
         # Training does not read `answer`. It is what the target tokens cover, for `rayjobs check` to show.
-        return sequences(marked) | {"start": start.copy(), "end": end.copy(), "answer": pa.array(answers, pa.string())}
+        return {"answer": pa.array(answers, pa.string()), "start": start.copy(), "end": end.copy()} | sequences(marked)
 
     def _encode_questions(self, block: Block[Source]) -> Encoded:
         kept = list(self._labelled(block))

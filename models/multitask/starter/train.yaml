@@ -13,4 +13,4 @@ sources:
 batch: {size: 16, eval_size: 128}
 optimizer: {type: adamw, lr: 2e-3, weight_decay: 0.1, decay: matrices, clip: 1.0}
 schedule: {type: linear, warmup: 0.1}
-train: {steps: 600, eval_every: 100, log_every: 20}
+train: {steps: 400, eval_every: 100, log_every: 20}
