@@ -4,12 +4,15 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from rayjobs.settings import is_uri
+
+if TYPE_CHECKING:
+    from rayjobs.job import Report
 
 LINES_PER_RUN = 20
 SILENT_SECONDS = 120
@@ -90,6 +93,13 @@ class Display:
             self.console.print(text)
         else:
             print(text, file=sys.stderr, flush=True)
+
+    def relay(self, report: "Report", prefix: str = "") -> None:
+        """Show what a worker has to say. Warnings only go to the log."""
+        for line in [*report.notices, *report.printed.splitlines()]:
+            self.say(prefix + line)
+        if report.warned:
+            self.record(prefix + report.warned.rstrip())
 
     def progress(self, done: int, total: int, text: str, *, notable: bool = False) -> None:
         """Move the bar. `text` also gets a line of its own if it is `notable` or follows a long silence, but only so

@@ -3,19 +3,17 @@
 import math
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rayjobs import runs, storage, workloads
+from rayjobs import runs, storage
 from rayjobs.config.schema import Config
 from rayjobs.data.ordering import Order
 from rayjobs.data.planner import Planner
 from rayjobs.data.randomness import key_of
 from rayjobs.data.store import MANIFEST, Store
 from rayjobs.errors import UserError
-
-if TYPE_CHECKING:
-    from rayjobs.task import Task
 
 
 @dataclass(frozen=True)
@@ -30,15 +28,14 @@ class Job:
     parent: str | None = None
     """The checkpoint that `init_from` means."""
 
-    def task(self) -> "Task[Any, Any]":
-        """The task, with its fitted state. Every worker reads that, which shows before step 1 that storage is shared."""
-        needed = {"--out": f"{self.out}/{runs.EXPERIMENT}"}
-        needed |= {"cache": f"{store.folder}/{MANIFEST}" for store in self.train.values() if store.shards}
-        for setting, path in needed.items():
+    def check_visible(self) -> None:
+        """Every worker checks this before step 1, so that storage which is not shared never costs any training."""
+        needed = [("--out", f"{self.out}/{runs.EXPERIMENT}")]
+        needed += [("cache", f"{store.folder}/{MANIFEST}") for store in self.train.values() if store.shards]
+        for setting, path in needed:
             if not storage.exists(path):
                 remedy = f"Set {setting} to a folder that all nodes share, or to a bucket URI"
                 raise UserError(f"node {socket.gethostname()} cannot see {os.path.dirname(path)}. {remedy}.")
-        return workloads.make_task(self.config, runs.read_state(self.out))
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,6 @@ class Instruction:
     """The step to stop at, with a checkpoint. A step that is past already just saves."""
     seconds: float = math.inf
     """Report back after this long, at the end of a step."""
-    release: bool = False
-    """Then give up the run's folder and memory."""
 
 
 @dataclass
@@ -65,6 +60,12 @@ class Report:
     notices: list[str] = field(default_factory=list)
     error: str | None = None
     users_error: bool = False
+    printed: str = ""
+    """What the task wrote to standard output, in a worker whose own is not the user's."""
+    warned: str = ""
+
+
+Host = Callable[[Job, Instruction], Report]
 
 
 def make_planner(config: Config, stores: dict[str, Store]) -> Planner:

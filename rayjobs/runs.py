@@ -15,7 +15,7 @@ from rayjobs.settings import is_uri
 CONFIG, SUMMARY, EXPERIMENT = "config.yaml", "summary.json", "experiment.json"
 _FREE = ("resources.", "search.", "root.", "cache.", "task.type.", "train.steps.", "train.epochs.")
 _FREE += ("train.log_every.", "train.save_every.", "train.keep.", "train.trace.")
-_LEFT_BY_A_START = (".", "logs")
+_LEFT_BY_A_START = (".", "logs", "trial.json")
 
 
 def read_summary(folder: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from rayjobs.config.schema import Config
 from rayjobs.display import Display, duration, number, short
 from rayjobs.errors import RunFailed, Stopped, UserError
 from rayjobs.hosts.cluster import Cluster, inside_job_upload
-from rayjobs.job import Instruction, Job, Report
+from rayjobs.job import Host, Instruction, Job, Report
 from rayjobs.locks import Lock
 from rayjobs.signals import StopRequest, stop_request
 
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 STRETCH_SECONDS = 0.5
 """Short enough to save a checkpoint within the three seconds that `ray job stop` allows."""
-
-Host = Callable[[Job, Instruction], Report]
 
 
 def output_folder(config: ConfigLike, out: str | os.PathLike[str] | None) -> str:
@@ -85,7 +83,7 @@ def describe_data(prepared: "Prepared", display: Display) -> None:
 def prepare(config: ConfigLike, overrides: Overrides = (), *, out: str | None = None, in_process: bool = False) -> None:
     """Fill the cache that `train` and `tune` would use with the same `out`."""
     loaded = load_config(config, overrides)
-    with stop_request(), Display() as display, closing(Cluster(display)) as cluster:
+    with stop_request() as stop, Display() as display, closing(Cluster(display, stop, loaded.resources)) as cluster:
         from rayjobs import starting
 
         cache = starting.cache_folder(
@@ -113,7 +111,7 @@ def train(
     with stop_request() as stop, Display() as display, ExitStack() as stack:
         from rayjobs import starting
 
-        cluster = Cluster(display)
+        cluster = Cluster(display, stop, loaded.resources)
         loaded = loaded.model_copy(
             update={
                 "search": None,
@@ -124,14 +122,14 @@ def train(
         stack.enter_context(owning(out, display))
         stack.enter_context(closing(cluster))
         state = starting.resumable_state(loaded, out)
-        if not in_process:
-            loaded.resources = cluster.resolve(loaded, alone=True)
         prepared = starting.prepare(preparation, map if in_process else cluster.map, state)
         describe_data(prepared, display)
+        if not in_process:
+            loaded.resources = cluster.resolve(loaded, alone=True)
         job, notices = starting.open_run(loaded, out, prepared, resuming=state is not None)
         for notice in notices:
             display.say(notice)
-        host = stack.enter_context(_this_process(loaded, stop) if in_process else cluster.gang(loaded, out))
+        host = stack.enter_context(_this_process(loaded, stop) if in_process else cluster.gang(loaded.resources))
         with stop.deferred():
             report = _drive(job, host, stop, display)
         return _conclude(job, report, stop, display, hint)
@@ -159,8 +157,7 @@ def _drive(job: Job, host: Host, stop: StopRequest, display: Display) -> Report:
     report, text = Report("running"), "starting"
     while report.status == "running" and not stop():
         report = host(job, Instruction(job.steps, STRETCH_SECONDS))
-        for notice in report.notices:
-            display.say(notice)
+        display.relay(report)
         for line in report.lines:
             text = _line_text(line, job.steps)
             display.progress(
@@ -168,7 +165,7 @@ def _drive(job: Job, host: Host, stop: StopRequest, display: Display) -> Report:
             )
         display.progress(report.step, job.steps, text)
     if report.status == "running" and report.step:
-        report = host(job, Instruction(0, release=True))
+        report = host(job, Instruction(0))
     return report
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rayjobs import checkpoints
+from rayjobs import checkpoints, runs, workloads
 from rayjobs.checkpoints import Checkpoint
 from rayjobs.config.schema import seconds_of
 from rayjobs.data.curves import Curve, value_at
@@ -48,7 +48,7 @@ class Engine:
         self.config = config = job.config
         self.group = group
         self.recorder = recorder
-        self.task = job.task()
+        self.task = workloads.make_task(config, runs.read_state(job.out))
         self.timeline = Timeline.of(self.task.phases(), job.steps, config.train.eval_every)
         self.planner = make_planner(config, job.train)
         latest: Checkpoint | None = group.share(recorder and recorder.latest)[0]
@@ -73,7 +73,6 @@ class Engine:
     def advance(self, until: int, pause: Callable[[], bool] = lambda: False) -> Report:
         """Train up to step `until` and save; or to the end; or until any worker's `pause` says so."""
         train, progress = self.config.train, self.progress
-        self._clock = time.monotonic()
         if not self.job.steps and self.saved_step is None:
             self._log({}, evaluate=True)
             self.save()
@@ -168,6 +167,9 @@ class Engine:
             self.recorder.history.trace(
                 sorted((line for _, theirs in shared for line in theirs), key=lambda line: (line["step"], line["lane"]))
             )
+        self._tick()
+
+    def _tick(self) -> None:
         now = time.monotonic()
         self.progress.seconds, self._clock = self.progress.seconds + now - self._clock, now
 
@@ -175,8 +177,7 @@ class Engine:
         progress, position = self.progress, self.planner.position
         self._collect()
         metrics = self._evaluate() if evaluate and not self.diverged else {}
-        if metrics:
-            self._collect()
+        self._tick()
         means = {name: total / count for name, (total, count) in progress.means.items() if count}
         line = {"step": progress.step, **means, **settings, "examples": position.examples, "tokens": position.tokens}
         line |= {f"batches/{name}": count for name, count in position.batches.items() if len(position.batches) > 1}

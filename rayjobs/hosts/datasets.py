@@ -1,0 +1,61 @@
+"""The two Ray Data jobs: preparing records, and streaming blocks to a worker."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from rayjobs.data.store import BlockRef
+from rayjobs.errors import RunFailed, UserError, users_traceback
+
+BLOCKS_PER_TASK = 16
+UNRESERVED_TASKS = 2
+
+
+def map_on_ray(
+    function: Callable[[Any], Any], items: Sequence[Any], *, reserve_cpus: bool, **options: Any
+) -> Iterator[Any]:
+    """Results in the items' order. Without `reserve_cpus` it also runs while training workers hold every CPU."""
+    work = ray.put((function, items))
+
+    def apply(row: dict[str, Any]) -> dict[str, bytes]:
+        # Errors travel as values, so that Ray neither wraps nor logs them.
+        try:
+            function, items = ray.get(work)
+            result = function(items[row["item"]])
+        except (UserError, RunFailed) as error:
+            result = error
+        except OSError as error:
+            result = RunFailed(f"cannot read or write prepared data: {error}")
+        except Exception as error:
+            result = RunFailed(users_traceback(error))
+        return {"result": pickle.dumps(result)}
+
+    dataset = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items))
+    context = dataset.context
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = context.enable_auto_log_stats = False
+    if not reserve_cpus:
+        options |= {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=UNRESERVED_TASKS)}
+    for batch in dataset.map(apply, **options).iter_batches(
+        batch_size=None, batch_format="pyarrow", prefetch_batches=1
+    ):
+        for result in map(pickle.loads, batch["result"].to_pylist()):
+            if isinstance(result, UserError | RunFailed):
+                raise result
+            yield result
+
+
+def _read_all(refs: Sequence[BlockRef]) -> list[pa.Table]:
+    return [ref.read() for ref in refs]
+
+
+def fetch_on_ray(refs: Sequence[BlockRef]) -> Iterator[pa.Table]:
+    """A worker's next blocks, read ahead on its own node."""
+    groups = [refs[start : start + BLOCKS_PER_TASK] for start in range(0, len(refs), BLOCKS_PER_TASK)]
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    for tables in map_on_ray(_read_all, groups, reserve_cpus=False, label_selector=here):
+        yield from tables

@@ -1,0 +1,145 @@
+"""The values of each new trial: a function of the seed, the trial's number and the trials that have ended."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+from rayjobs.config.loading import flattened
+from rayjobs.config.schema import Config
+from rayjobs.config.search import MAX_TRIALS, Range, Search
+from rayjobs.data.randomness import key_of
+from rayjobs.errors import UserError
+from rayjobs.tuning.trials import Trial
+
+DEFAULT_TRIALS = 16
+RANDOM_START = 6
+REDRAWS = 30
+
+
+def _draw(values: Range, uniform: float) -> Any:
+    if values.kind in ("choice", "grid"):
+        return values.values[int(uniform * len(values.values))]
+    low, high = values.values
+    whole = values.kind.endswith("int")
+    span = (low, high + whole)
+    value = (
+        span[0] * (span[1] / span[0]) ** uniform
+        if values.kind.startswith("log")
+        else span[0] + (span[1] - span[0]) * uniform
+    )
+    return min(math.floor(value), high) if whole else _tidy(value, values)
+
+
+def _tidy(value: float, values: Range) -> float:
+    """Four digits are more than a search can tell apart, and they can be typed."""
+    low, high = values.values
+    digits = 4 + max(math.floor(math.log10(max(abs(low), abs(high)) / (high - low))), 0)
+    return float(min(max(float(f"{value:.{digits}g}"), low), high))
+
+
+def _holds(values: Range, value: Any) -> bool:
+    if values.kind in ("choice", "grid"):
+        return value in values.values
+    whole = isinstance(value, int) or not values.kind.endswith("int")
+    return isinstance(value, int | float) and whole and values.values[0] <= value <= values.values[1]
+
+
+class Proposals:
+    def __init__(self, config: Config, search: Search) -> None:
+        self.seed = config.seed
+        self.search = search
+        self.own = flattened(config.model_dump(mode="json"))
+        self.grid = {key: each.values for key, each in search.space.items() if each.grid or search.algorithm == "grid"}
+        self.free = {key: each for key, each in search.space.items() if key not in self.grid}
+        size = math.prod(map(len, self.grid.values()))
+        self.total = (search.trials or max(size, DEFAULT_TRIALS)) if self.free else min(search.trials or size, size)
+        if self.total > MAX_TRIALS:
+            raise UserError(
+                f"search.space: its grid has {size:,} points, and a sweep is limited to {MAX_TRIALS:,} trials."
+            )
+        self._tried: set[str] = set()
+        self._told: set[str] = set()
+
+    def next(self, trials: list[Trial]) -> dict[str, Any]:
+        """Trials are deterministic, so values that were tried are drawn again while there may be others."""
+        number, fixed = len(trials), {}
+        self._tried.update(repr(trial.params) for trial in trials[len(self._tried) :])
+        place = number
+        for key, values in reversed(self.grid.items()):
+            place, index = divmod(place, len(values))
+            fixed[key] = values[index]
+        for attempt in range(REDRAWS):
+            drawn = {
+                key: _draw(each, (key_of(self.seed, "search", number, attempt, key) >> 11) / 2**53)
+                for key, each in self.free.items()
+            }
+            if not number:
+                drawn |= {
+                    key: self.own[key]
+                    for key, each in self.free.items()
+                    if key in self.own and _holds(each, self.own[key])
+                }
+            elif self.free and self.search.algorithm == "optuna" and number >= RANDOM_START and not attempt:
+                drawn = self._modelled(trials)
+            params = {key: (fixed | drawn)[key] for key in self.search.space}
+            if repr(params) not in self._tried:
+                break
+        return params
+
+    @cached_property
+    def _study(self) -> Any:
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        return optuna.create_study(direction="minimize")
+
+    def _modelled(self, trials: list[Trial]) -> dict[str, Any]:
+        import optuna
+        from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+        from optuna.trial import TrialState, create_trial
+
+        shapes = {}
+        for key, each in self.free.items():
+            numeric = IntDistribution if each.kind.endswith("int") else FloatDistribution
+            shapes[key] = (
+                CategoricalDistribution(range(len(each.values)))
+                if each.choice
+                else numeric(*each.values, log=each.kind.startswith("log"))
+            )
+        for trial in trials:
+            if trial.ended is None or trial.id in self._told:
+                continue
+            self._told.add(trial.id)
+            params = {
+                key: each.values.index(trial.params[key]) if each.choice else trial.params[key]
+                for key, each in self.free.items()
+            }
+            # TPE ranks pruned trials by how far they got and then by score; with no score, they rank last.
+            outcome = {
+                "state": TrialState.PRUNED,
+                "intermediate_values": dict(trial.rungs) if trial.cost is not None else {},
+            }
+            self._study.add_trial(
+                create_trial(
+                    params=params,
+                    distributions=shapes,
+                    **({"value": trial.cost} if trial.status == "finished" else outcome),
+                )
+            )
+        self._study.sampler = optuna.samplers.TPESampler(
+            n_startup_trials=0,
+            seed=key_of(self.seed, "tpe", len(trials)) % 2**32,
+            multivariate=True,
+            constant_liar=False,
+        )
+        asked = self._study.ask(shapes)
+        self._study.tell(asked, state=TrialState.FAIL)  # only a probe: the trial is added once it ends
+        values = asked.params
+        return {
+            key: each.values[values[key]]
+            if each.choice
+            else _tidy(values[key], each)
+            if each.kind.endswith("uniform")
+            else values[key]
+            for key, each in self.free.items()
+        }

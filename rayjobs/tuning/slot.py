@@ -1,0 +1,69 @@
+"""A slot: a Tune trainable whose actor, with its imports and corpora, is reused from trial to trial."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ray import tune
+
+from rayjobs.hosts.gang import Line
+from rayjobs.job import Instruction, Report
+
+if TYPE_CHECKING:
+    from rayjobs.hosts.remote_worker import RemoteWorker
+
+STRETCH_SECONDS = 1.0
+
+
+@dataclass(frozen=True, repr=False)
+class Assignment:
+    """Opaque to Tune, which would otherwise walk, print and log all that a config holds."""
+
+    job: bytes
+    steps: int
+    rungs: tuple[int, ...]
+    gang: Line | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    rung: int | None
+
+
+class Slot(tune.Trainable):
+    """A one-worker trial runs in this actor. A larger one runs on the gang that it was lent."""
+
+    worker: "RemoteWorker | None" = None
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.assignment: Assignment = new_config["assignment"]
+        self.rungs = list(self.assignment.rungs)
+        if self.worker:
+            self.worker.close()
+        return True
+
+    def step(self) -> dict[str, Any]:
+        report = self._run(Instruction(self.rungs[0] if self.rungs else self.assignment.steps, STRETCH_SECONDS))
+        report.lines = []
+        rung = self.rungs.pop(0) if self.rungs and report.step >= self.rungs[0] else None
+        return {"outcome": Outcome(report, rung), "step": report.step}
+
+    def _run(self, instruction: Instruction) -> Report:
+        if self.assignment.gang:
+            return self.assignment.gang.ask(self.assignment.job, instruction)
+        if not self.worker:
+            from rayjobs.engine.device import local_device
+            from rayjobs.engine.group import Group
+            from rayjobs.hosts.remote_worker import RemoteWorker
+
+            self.worker = RemoteWorker(Group(local_device(self.trial_resources.required_resources.get("GPU", 0))))
+        return self.worker.run(self.assignment.job, instruction)
+
+    def cleanup(self) -> None:
+        """The sweep is being stopped, so a trial that is under way is saved."""
+        if self.worker and self.worker.engine:
+            self._run(Instruction(0))
+            self.worker.close()

@@ -1,0 +1,62 @@
+"""A sweep's record of its trials. It is all that the searcher and the scheduler know, so a resume forgets nothing."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rayjobs import storage
+
+RECORD = "trial.json"
+
+
+@dataclass
+class Trial:
+    id: str
+    params: dict[str, Any]
+    status: str = "running"
+    step: int = 0
+    best: dict[str, Any] | None = None
+    """Its best evaluation so far: `step`, `metric`, `mode`, `value`, `checkpoint` and `metrics`."""
+    rungs: list[tuple[int, float]] = field(default_factory=list)
+    """Its score at each rung that it reached, negated where higher is better."""
+    error: str | None = None
+    losses: int = 0
+    """How often its slot was lost."""
+    ended: float | None = None
+    """The sweep's seconds so far when it ended."""
+
+    @property
+    def value(self) -> float | None:
+        return self.best["value"] if self.best and self.status not in ("diverged", "failed") else None
+
+    @property
+    def cost(self) -> float | None:
+        """The score such that lower is better."""
+        return None if self.value is None or not self.best else self.value * (1 if self.best["mode"] == "min" else -1)
+
+    def folder(self, sweep: str) -> str:
+        return f"{sweep}/trials/{self.id}"
+
+    def save(self, sweep: str) -> None:
+        storage.write_json(f"{self.folder(sweep)}/{RECORD}", asdict(self))
+
+
+def trial_id(number: int) -> str:
+    return f"{number:03d}"
+
+
+def load_trials(sweep: str) -> list[Trial]:
+    trials: list[Trial] = []
+    while storage.exists(path := f"{sweep}/trials/{trial_id(len(trials))}/{RECORD}"):
+        record = storage.read_json(path)
+        trials.append(Trial(**record | {"rungs": [tuple(rung) for rung in record["rungs"]]}))
+    return trials
+
+
+def ranked(trials: list[Trial]) -> list[Trial]:
+    """Finished trials by score, then the rest by how far they got."""
+
+    def rank(trial: Trial) -> tuple[bool, bool, int, float]:
+        finished = trial.status == "finished"
+        return trial.cost is None, not finished, 0 if finished else -trial.step, trial.cost or 0.0
+
+    return sorted(trials, key=rank)
