@@ -26,7 +26,8 @@ class PairSource(TableSource):
 def pair_reader(files: Files, source: PairSource, split: Split) -> Reader:
     """The reader for a split. Prediction needs only sources: a table's `src`, or plain lines, blank ones too."""
     if files.has_sides:
-        return LinePairs(*files.by_side(*SIDES), key=files.key)
+        sources, targets = files.by_side(*SIDES)
+        return LinePairs(sources, targets, files.key)
     plain = [file for file in files.all() if source.format_of(file) is None]
     if split == "predict":
         return TextLines(files.all(), keep_blank=True) if plain else Table(files.all(), source, ["src"], text=SIDES)

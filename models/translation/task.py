@@ -17,7 +17,7 @@ from rayjobs.data.batching import by_length
 from rayjobs.data.blocks import Block
 from rayjobs.data.files import Files
 from rayjobs.data.readers.base import Reader
-from rayjobs.data.readers.pairs import SIDES, pair_reader
+from rayjobs.data.readers.pairs import SIDES, PairSource, pair_reader
 from rayjobs.data.records import Encoded, Records, ragged
 from rayjobs.data.sources import Split
 from rayjobs.data.subwords import Subwords
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     records: Records
 
 
-class Translation(Task[Settings, Source]):
+class Translation(Task[Settings, PairSource]):
     Settings = Settings
     Source = Source
 
@@ -57,26 +57,26 @@ class Translation(Task[Settings, Source]):
             return None
         return bleu.Bleu(self.settings.bleu_tokenizer, lower=self.subwords.lower)
 
-    def reader(self, files: Files, source: Source, split: Split) -> Reader:
+    def reader(self, files: Files, source: PairSource, split: Split) -> Reader:
         return pair_reader(files, source, split)
 
     def encoding(self) -> Any:
         return self.settings.model_dump(mode="json", include={"subwords", *pairs.PairLimits.model_fields})
 
-    def survey(self, block: Block[Source]) -> Counter[Any]:
+    def survey(self, block: Block[PairSource]) -> Counter[Any]:
         return pairs.count_pair_words(block, lower=self.settings.subwords.lower)
 
     def fit(self, counts: Mapping[str, Counter[Any]]) -> dict[str, Any]:
         return {"subwords": Subwords.fit(pairs.side_counts(counts.values(), *SIDES), self.settings.subwords).state()}
 
-    def encode(self, block: Block[Source]) -> Encoded:
+    def encode(self, block: Block[PairSource]) -> Encoded:
         # A score must cover the whole of its split, so only training pairs are limited.
         limits = self.settings if block.split == "train" else None
         # Training pairs keep their text only where some are held out, to be scored later.
         scored = block.split != "train" or bool(block.source.holdout)
         return pairs.encode_pairs(block, self.subwords.encode, self.subwords.encode, limits, keep_text=scored)
 
-    def lengths(self, records: Records, source: Source) -> np.ndarray:
+    def lengths(self, records: Records, source: PairSource) -> np.ndarray:
         return pairs.pair_lengths(records)
 
     def build_model(self) -> Translator:
@@ -86,7 +86,7 @@ class Translation(Task[Settings, Source]):
         if self.settings.bleu == "always":
             _ = self.scorer  # a missing sacrebleu should stop the run now, not at its first evaluation
 
-    def collate(self, records: Records, lane: Lane[Source]) -> Batch:
+    def collate(self, records: Records, lane: Lane[PairSource]) -> Batch:
         forced = pairs.teacher_forced(records.flat("tgt"), records.lengths("tgt"))
         inputs = Sentences.of(forced.inputs, forced.lengths)
         return Batch(_sources(records), inputs, torch.from_numpy(forced.outputs), records)
@@ -94,11 +94,11 @@ class Translation(Task[Settings, Source]):
     def count(self, records: Records, batch: Batch) -> float:
         return len(batch.outputs)
 
-    def loss(self, model: Translator, batch: Batch, lane: Lane[Source]) -> Tensor:
+    def loss(self, model: Translator, batch: Batch, lane: Lane[PairSource]) -> Tensor:
         hidden = model(model.encode(batch.sources), batch.inputs)
         return output_loss(hidden, model.embedding.weight, None, batch.outputs, smoothing=self.settings.smoothing)
 
-    def evaluate(self, model: Translator, batch: Batch, lane: Lane[Source]) -> Mapping[str, Any]:
+    def evaluate(self, model: Translator, batch: Batch, lane: Lane[PairSource]) -> Mapping[str, Any]:
         memory = model.encode(batch.sources)
         losses, hits = token_scores(model(memory, batch.inputs), model.embedding.weight, None, batch.outputs)
         totals: dict[str, Any] = {"loss": losses.sum(), "hits": hits.sum(), "sentences": len(batch.records)}
@@ -109,7 +109,7 @@ class Translation(Task[Settings, Source]):
             totals["cut"] = sum(each["cut"] for each in found)
         return totals
 
-    def metrics(self, totals: dict[str, Any], source: Source) -> Mapping[str, Any]:
+    def metrics(self, totals: dict[str, Any], source: PairSource) -> Mapping[str, Any]:
         tokens = totals["count"]
         loss = float(totals["loss"] / tokens)
         metrics = {"loss": loss, "perplexity": math.exp(min(loss, 100)), "accuracy": float(totals["hits"] / tokens)}
@@ -117,12 +117,12 @@ class Translation(Task[Settings, Source]):
             metrics |= self.scorer.metrics(totals["ngrams"]) | {"cut": int(totals["cut"])}
         return metrics | {"tokens": int(tokens), "sentences": int(totals["sentences"])}
 
-    def predict(self, model: Translator, block: Block[Source]) -> list[Any]:
+    def predict(self, model: Translator, block: Block[PairSource]) -> list[Any]:
         ids, lengths = self.subwords.encode(pairs.source_texts(block))
         records = Records.of({"src": ragged(ids, lengths)}).take(np.flatnonzero(lengths))
         device = device_of(model)
         size = PREDICT_TOKENS.get(device.type, PREDICT_TOKENS["cpu"]) // self.settings.beam
-        found = {}
+        found: dict[int, dict[str, Any]] = {}
         for rows in by_length(records.lengths("src"), size):
             some = records.take(rows)
             memory = model.encode(to_device(_sources(some), device))
