@@ -84,7 +84,7 @@ def prompt_of(
         description, words = torch.from_numpy(records.array("description")), words + POOLED
     grids = [
         align([example.reshape(-1, 2) for example in chosen], first_frame, settings.positions - used)
-        for chosen, used in zip(examples, words, strict=True)
+        for chosen, used in zip(examples, words.tolist(), strict=True)
     ]
     sizes = np.array([grid.shape[1] for grid in grids])
     every = np.ascontiguousarray(np.concatenate(grids, 1).reshape(len(examples[0]), -1).T)  # [positions * 2, examples]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rayjobs.errors import UserError
+from rayjobs.models.layers.hub import loading
 
 
 def spaced(question: str) -> str:
@@ -16,16 +16,8 @@ def spaced(question: str) -> str:
 
 
 def _pretrained(auto: str, name: str) -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise UserError(
-            "task.description.type=pretrained needs transformers: pip install 'rayjobs[pretrained]'"
-        ) from None
-    try:
+    with loading("task.description.model", name) as transformers:
         return getattr(transformers, auto).from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"task.description.model: cannot load '{name}': {str(error).splitlines()[0]}") from None
 
 
 def feature_size(name: str) -> int:

@@ -27,7 +27,7 @@ Record = dict[str, Any]
 
 def _pairs(source: str) -> Pairs | None:
     try:
-        return to_pairs(parse(source.removeprefix("\ufeff")))
+        return to_pairs(parse(source))
     except NotAProgram:
         return None
 

@@ -46,7 +46,7 @@ ANSWERS = [("NO", "YES"), ("No", "Yes")]
 
 
 def _program(template: str, test: str, change: str, answers: Sequence[str]) -> str:
-    # Brackets are chosen so that an inner marker, or a comparison within one, cannot close an outer marker early.
+    # A marker holds a name, an item or something that ends in a bracket, so `>` within one does not close it.
     template = re.sub(r"T<(\w|\w\[\w\]|abs\(.*?\)|\(.*?\))>", rf"\1 {test}", template)
     template = re.sub(r"C<(\w|\w\[\w\]|.*?\))>", rf"\1 {change}", template)
     template = template.replace("YES", repr(answers[1])).replace("NO", repr(answers[0]))

@@ -66,6 +66,7 @@ def problem_of(row: Row) -> Problem:
     examples: dict[str, str] = {}
     for given, wanted in zip(tests["inputs"], tests["outputs"], strict=True):
         examples.setdefault(_text(given).removesuffix("\n") + "\n", _text(wanted))
+    solutions = [each.removeprefix("\ufeff") for each in solutions]
     return Problem(_text(row.get("question") or ""), solutions, list(examples.items()))
 
 

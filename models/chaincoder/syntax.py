@@ -9,6 +9,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -85,9 +86,8 @@ def _joined_parts(node: ast.expr) -> list[ast.expr]:
 
 
 @cache
-def _plan(kind: type) -> list[tuple[str, str, bool]]:
+def _plan(name: str) -> list[tuple[str, str, bool]]:
     """A node's fields, last first: the name, the text before it, and whether it names a variable."""
-    name = kind.__name__
     if name not in FIELDS:
         raise NotAProgram(f"{name} is newer than Python 3.13")
     return [
@@ -100,7 +100,7 @@ def _push_fields(node: Any, stack: list[Any]) -> None:
     """Put a node's parts on the stack, last first. Text is a `str`, and an identifier is (name, is a variable)."""
     push = stack.append
     push(")")
-    for field, before, variable in _plan(type(node)):
+    for field, before, variable in _plan(type(node).__name__):
         value = getattr(node, field, None)
         kind = type(value)
         if not value and field in LATE_FIELDS:
@@ -225,7 +225,7 @@ def _node(name: str, fields: list[str], values: list[Any]) -> ast.AST:
         raise NotAProgram(f"{name} does not have the fields {', '.join(fields)}")
     if given.keys() - set(kind._fields):
         raise NotAProgram(f"this {name} needs a newer Python")
-    unused = {field: [] if value == [] else None for field, value in LATE_FIELDS.items() if field in kind._fields}
+    unused = {field: copy(value) for field, value in LATE_FIELDS.items() if field in kind._fields}
     return kind(**(unused | given), **dict.fromkeys(kind._attributes, 1))
 
 

@@ -1,6 +1,7 @@
 """Ids for frames and accessories. What has no id is spelled from smaller pieces, so nothing is ever unknown."""
 
 import ast
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -12,6 +13,8 @@ from rayjobs.models.chaincoder.syntax import END, HOLD, LARGEST_WHOLE, NotAProgr
 PAD, BOS, SEP, EOS, ALIGN = range(5)
 """`PAD` equalises the records of a batch, and `ALIGN` the examples of a problem."""
 FIRST_CONTENT = 5
+LONGEST_PIECE = 256
+"""In characters. It keeps the spelling of a huge frame linear."""
 
 _CHARACTERS = [chr(code) for code in range(32, 127)]
 BASE_CONTENT = tuple(
@@ -35,7 +38,6 @@ class _Speller(dict[str, list[int]]):
 
     def __init__(self, texts: Sequence[str], first: int, *, frames: bool) -> None:
         self.ids = {text: first + index for index, text in enumerate(texts)}
-        self.longest = max(map(len, texts))
         self.frames = frames
         super().__init__({text: [index] for text, index in self.ids.items()})
 
@@ -44,7 +46,7 @@ class _Speller(dict[str, list[int]]):
         cuts = [0, *accumulate(sizes)]
         ids, at = [], 0
         while at < len(sizes):
-            ends = range(min(at + self.longest, len(sizes)), at, -1)
+            ends = range(bisect_right(cuts, cuts[at] + LONGEST_PIECE) - 1, at, -1)
             end = next(end for end in ends if text[cuts[at] : cuts[end]] in self.ids)
             ids.append(self.ids[text[cuts[at] : cuts[end]]])
             at = end

@@ -1,15 +1,18 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import rayjobs
+from rayjobs.config.loading import load_config
 from rayjobs.data.blocks import Block
 from rayjobs.data.files import Files
 from rayjobs.data.records import Records
 from rayjobs.errors import UserError
+from rayjobs.models import chaincoder
 from rayjobs.models.chaincoder import batches, sandbox
 from rayjobs.models.chaincoder.description import pooled
 from rayjobs.models.chaincoder.readers import Problems, PythonFiles, problem_of
@@ -217,3 +220,8 @@ def test_a_frozen_encoder_is_pooled_over_real_tokens(config, tmp_path):
     trained = rayjobs.load(tmp_path / "run")
     assert trained.model.encoder.description.mlp[0].weight.shape == (12, 8)
     assert len(trained.predict(ROWS)) == 3
+
+
+@pytest.mark.parametrize("file", sorted(Path(chaincoder.__file__).parent.rglob("*.yaml")), ids=lambda file: file.name)
+def test_recipes_are_valid(file):
+    assert load_config(file).task.type == "chaincoder"
