@@ -88,10 +88,12 @@ def test_no_window_for_any_answer_names_the_length_setting(train, tmp_path):
         train("run", f"sources.questions.train={tmp_path}/long.jsonl", "task.max_length=8")
 
 
-def test_the_starter_learns_to_answer(project, tmp_path):
-    only_questions = ["sources.text.ratio=0", "sources.pairs.ratio=0", "train.steps=400", "resources.cpus=1"]
-    rayjobs.train(project / "train.yaml", only_questions, out=tmp_path, in_process=True)
-    assert rayjobs.load(tmp_path).evaluate("test")["f1"] > 80
+def test_the_starter_learns_every_head(project, tmp_path):
+    rayjobs.train(project / "train.yaml", ["resources.cpus=1"], out=tmp_path, in_process=True)
+    metrics = rayjobs.load(tmp_path, checkpoint="last").evaluate("test")
+    assert metrics["f1"] > 90
+    assert metrics["pairs/accuracy"] > 0.8
+    assert metrics["text/loss"] < 3.2  # guessing among its 150 pieces costs 5
 
 
 @pytest.mark.parametrize(
