@@ -71,7 +71,7 @@ class Preparation:
         ]
         settings = {"task": self.task.encoding(), "sources": dict(sources)}
         self.key = _key(
-            workloads.code_digest(config.task.type),
+            workloads.code_digest(type(self.task)),
             settings,
             list(config.sources),
             _identity(list(_named_files(settings))),

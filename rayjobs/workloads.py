@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -95,16 +96,17 @@ def make_task(config: "Config", state: dict[str, Any] | None = None) -> "Task[An
     return task
 
 
-def code_digest(name: str) -> str:
-    """Changes with any code that may shape a task's prepared records."""
+@cache
+def code_digest(task: type) -> str:
+    """Changes with any code that may shape a task's prepared records. It is read once, as the code itself is."""
     files = {*(PACKAGE / "data").rglob("*.py"), PACKAGE / "task.py", PACKAGE / "preparation.py"}
     digest = hashlib.sha256()
-    for ancestor in task_class(name).__mro__:
+    for ancestor in task.__mro__:
         home = getattr(sys.modules.get(ancestor.__module__), "__file__", None)
         if ancestor.__module__.startswith("rayjobs.models.") and home:
             files.update(Path(home).parent.glob("*.py"))
         elif ancestor.__module__.partition(".")[0] not in ("rayjobs", "typing", "builtins", "abc"):
-            if home and name not in _given:
+            if home and task not in _given.values():
                 files.update(_imported_from(os.path.dirname(home)))
             else:
                 digest.update(os.urandom(16))  # its source cannot be read, so nothing prepared before is trusted

@@ -53,7 +53,10 @@ class Cluster:
         warnings.filterwarnings("ignore", module=r"ray\b")
         if self.embedded:
             self._stack.enter_context(self._quiet())
-            self._stack.enter_context(embedded_ray(self.resources.worker_range[0] * (self.resources.cpus or 1)))
+            # More logical CPUs than cores, if need be, so that a laptop can rehearse any number of workers.
+            self._stack.enter_context(
+                embedded_ray(max(usable_cores(), self.resources.worker_range[0] * (self.resources.cpus or 1)))
+            )
         elif not self._attached:
             import ray
 

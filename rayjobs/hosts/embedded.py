@@ -35,8 +35,8 @@ def private_environment() -> dict[str, str]:
 
 
 @contextmanager
-def embedded_ray(least_cpus: int) -> Iterator[None]:
-    """Start Ray, with more logical CPUs than the machine has if the workers need them."""
+def embedded_ray(cpus: int) -> Iterator[None]:
+    """Start Ray with this many logical CPUs, and end it afterwards."""
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, private_environment()))
         import ray
@@ -50,7 +50,7 @@ def embedded_ray(least_cpus: int) -> Iterator[None]:
         with patch("ray._private.node.Node.start_api_server"):
             ray.init(
                 address="local",
-                num_cpus=max(usable_cores(), least_cpus),
+                num_cpus=cpus,
                 include_dashboard=False,
                 log_to_driver=False,
                 configure_logging=False,

@@ -49,9 +49,9 @@ def _serve(settings: dict[str, Any]) -> None:
 class Gang:
     def __init__(self, resources: Resources) -> None:
         from ray.train import FailureConfig, RunConfig, ScalingConfig
-        from ray.train.torch import TorchTrainer
 
         from rayjobs.hosts.backend import OwnRendezvous
+        from rayjobs.hosts.trainer import DriverOwnedTrainer
 
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self.line = Line(ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote())
@@ -72,7 +72,7 @@ class Gang:
             failure_config=FailureConfig(max_failures=resources.restarts),
         )
         settings = {"mailbox": self.line.mailbox, "use_gpu": bool(resources.gpus)}
-        trainer = TorchTrainer(
+        trainer = DriverOwnedTrainer(
             _serve, train_loop_config=settings, torch_config=OwnRendezvous(), scaling_config=scaling, run_config=run
         )
         # In a thread, where `fit` also leaves SIGINT alone.

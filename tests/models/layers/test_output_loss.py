@@ -1,0 +1,51 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from rayjobs.models.layers import output_loss as module
+from rayjobs.models.layers.output_loss import output_loss, token_scores
+
+
+@pytest.fixture
+def inputs(monkeypatch):
+    monkeypatch.setitem(module.CHUNK_ELEMENTS, "cpu", 1)  # chunks of the fewest rows, 64
+    generator = torch.Generator().manual_seed(0)
+    tensors = [
+        torch.randn(*shape, generator=generator, dtype=torch.float64, requires_grad=True)
+        for shape in ((150, 6), (11, 6), (11,))
+    ]
+    return *tensors, torch.randint(1, 11, (150,), generator=generator)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_loss_and_gradients_equal_the_kl_divergence_on_full_logits(inputs, smoothing, scaled):
+    hidden, weight, bias, targets = inputs
+    scale = torch.linspace(-1, 2, 150, dtype=torch.float64) if scaled else None
+    wanted = torch.full((150, 11), smoothing / 9, dtype=torch.float64).scatter(1, targets[:, None], 1 - smoothing)
+    wanted[:, 0] = 0
+    plain = functional.kl_div(functional.linear(hidden, weight, bias).log_softmax(1), wanted, reduction="none").sum(1)
+    plain = (plain * scale if scaled else plain).sum()
+    ours = output_loss(hidden, weight, bias, targets, scale=scale, smoothing=smoothing)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours * 0.3, inputs[:3]), torch.autograd.grad(plain * 0.3, inputs[:3])
+    )
+
+
+def test_autocast_gives_float32_gradients_near_the_exact_ones(inputs):
+    hidden, weight, bias = (each.detach().float().requires_grad_() for each in inputs[:3])
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = output_loss(hidden, weight, bias, inputs[3])
+    exact = functional.cross_entropy(functional.linear(hidden, weight, bias), inputs[3], reduction="sum")
+    torch.testing.assert_close(
+        torch.autograd.grad(loss, weight), torch.autograd.grad(exact, weight), atol=0.3, rtol=0.05
+    )
+
+
+def test_token_scores(inputs):
+    hidden, weight, bias, targets = inputs
+    logits = functional.linear(hidden, weight, bias).detach()
+    losses, hits = token_scores(*inputs)
+    torch.testing.assert_close(losses, functional.cross_entropy(logits, targets, reduction="none").float())
+    assert (hits == (logits.argmax(1) == targets)).all()

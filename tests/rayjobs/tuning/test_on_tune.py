@@ -1,0 +1,102 @@
+"""Sweeps on Ray Tune."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import rayjobs
+from rayjobs import runs
+from tests.support import assert_same_run, command, environment, scripted_sweep, toy_config, trace, train, write_config
+
+
+def test_two_worker_trials_share_gangs_and_leave_nothing_behind(ray_cluster, all_cpus_come_free, tmp_path, capsys):
+    # scenarios 11 and 20, with 7 and 31 for two workers
+    config = scripted_sweep(tmp_path, [[1], [1.5], [3], ["nan"], [4], [5], [6], ["not a number"]], steps=90, every=10)
+    assert all_cpus_come_free(30)
+    summary = rayjobs.tune(config, {"resources.workers": 2, "batch.lanes": 2}, out=tmp_path / "sweep")
+    assert "2 at a time" in capsys.readouterr().err
+    statuses = [trial["status"] for trial in summary["trials"]]
+    assert (summary["best"]["id"], statuses[3], statuses[7]) == ("000", "diverged", "failed")
+    assert statuses.count("pruned") >= 4
+    assert all_cpus_come_free(30)
+    for trial in summary["trials"][:7]:
+        assert trace(tmp_path / "sweep/trials" / trial["id"])[-1]["step"] == trial["step"]
+    assert runs.read_summary(str(tmp_path / "sweep/trials/000"))["workers"] == 2
+
+
+def test_a_sweep_survives_a_lost_slot_a_signal_and_a_killed_driver(
+    ray_cluster, all_cpus_come_free, tmp_path
+):  # scenario 6
+    config = scripted_sweep(tmp_path, [[1], [2], [3], [0.5], [4], [0.2], [5]], steps=90, every=10)
+    config["task"] |= {"sleep": 0.02, "signal_at": {"15": "SIGKILL"}, "markers": str(tmp_path)}
+    file, out = write_config(tmp_path / "sweep.yaml", config), tmp_path / "sweep"
+    arguments = ["tune", file, "search.concurrency=1", "--out", out]
+
+    def interrupt(trial, how):
+        with subprocess.Popen(
+            [sys.executable, "-m", "rayjobs", *arguments],
+            stderr=subprocess.PIPE,
+            text=True,
+            env=environment(ray_cluster),
+        ) as driver:
+            while driver.poll() is None and not (out / "trials" / trial / "checkpoints/step-00000040").exists():
+                time.sleep(0.02)
+            driver.send_signal(how)
+            return driver.communicate()[1], driver.returncode
+
+    said, code = interrupt("003", signal.SIGINT)
+    assert (code, "To resume: rayjobs tune" in said, "trial 000 lost its worker" in said) == (130, True, True)
+    assert [trial["status"] for trial in runs.read_summary(str(out))["trials"]] == [
+        "finished",
+        "pruned",
+        "pruned",
+        "stopped",
+    ]
+    first = (out / "trials/000/summary.json").read_text()
+    assert interrupt("005", signal.SIGKILL)[1] == -signal.SIGKILL
+    assert all_cpus_come_free(60)
+
+    summary = rayjobs.tune(file, {"search.concurrency": 1}, out=out)
+    assert [(trial["status"][0], trial["step"]) for trial in summary["trials"]] == [
+        ("f", 90),
+        ("p", 10),
+        ("p", 10),
+        ("f", 90),
+        ("p", 10),
+        ("f", 90),
+        ("p", 10),
+    ]
+    assert (out / "trials/000/summary.json").read_text() == first
+    train(out / "best.yaml", tmp_path / "again")
+    assert_same_run(out / "trials/005", tmp_path / "again")
+
+
+def test_a_sweep_with_no_finite_score_fails_and_names_no_winner(ray_cluster, tmp_path):  # scenario 7
+    file = write_config(tmp_path / "sweep.yaml", scripted_sweep(tmp_path, [["nan"], ["inf"]], steps=1))
+    done = command("tune", file, "search.concurrency=1", "--out", tmp_path / "sweep", env=ray_cluster)
+    assert (done.returncode, "no trial finished (2 diverged)" in done.stderr, "best" in done.stderr) == (1, True, False)
+    summary = runs.read_summary(str(tmp_path / "sweep"))
+    assert (summary["status"], summary["best"], (tmp_path / "sweep/best.yaml").exists()) == ("failed", None, False)
+
+
+def test_a_bug_in_every_trial_is_shown_once(ray_cluster, tmp_path, capsys):  # scenario 31
+    config = toy_config(
+        tmp_path, search={"trials": 50, "concurrency": 1, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}}
+    )
+    with pytest.raises(rayjobs.RunFailed, match=r"(?s)\(4 failed\), so the sweep stopped early.*the toy's own bug$"):
+        rayjobs.tune(config, {"task.fail_at": 2}, out=tmp_path / "sweep")
+    assert "own bug" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("resources", "wanted"), [({"accelerator_type": "none"}, "accelerator_type:none"), ({"cpus": 5}, "5 CPU")]
+)
+def test_an_impossible_request_is_refused_at_once(ray_cluster, tmp_path, resources, wanted):  # scenario 12
+    with pytest.raises(
+        rayjobs.UserError,
+        match=rf"wanted 1 worker\(s\) of .*{wanted}.*only 0 fit. The cluster has 1 node\(s\) with 4 CPU",
+    ):
+        rayjobs.train(toy_config(tmp_path, resources=resources), out=tmp_path / "run")

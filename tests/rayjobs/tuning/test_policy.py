@@ -1,0 +1,163 @@
+"""A sweep's decisions, with its trials run one at a time in this process."""
+
+import math
+from contextlib import closing
+
+import pytest
+
+import rayjobs
+from rayjobs import checkpoints
+from rayjobs.config.loading import load_config
+from rayjobs.config.search import Search
+from rayjobs.display import Display
+from rayjobs.engine.device import local_device
+from rayjobs.engine.group import Group
+from rayjobs.hosts.gang import packed
+from rayjobs.hosts.remote_worker import RemoteWorker
+from rayjobs.job import Instruction
+from rayjobs.tuning.policy import Policy
+from rayjobs.tuning.proposals import Proposals
+from rayjobs.tuning.pruning import rungs_of
+from rayjobs.tuning.trials import Trial
+from tests.support import scripted_sweep, toy_config, train
+
+
+def sweep(config, out, overrides=(), kill_during=None):
+    """Returns the policy, and the trials that ran."""
+    loaded, ran = load_config(config, overrides), []
+    policy = Policy(loaded, loaded.search, str(out), Display(), map)
+    with closing(RemoteWorker(Group(local_device(0)))) as worker:
+        while started := policy.start_next():
+            trial, job, rungs = started
+            ran.append(trial.id)
+            for rung in [*rungs, None]:
+                report = worker.run(packed(job), Instruction(rung or job.steps))
+                if trial.id == kill_during:
+                    return policy, ran
+                if not policy.hear(trial, report, rung):
+                    break
+    policy.summarise("finished")
+    return policy, ran
+
+
+def outcomes(policy):
+    return [(trial.params, trial.status, trial.step, trial.value) for trial in policy.trials]
+
+
+def test_asha_keeps_a_third_and_clears_what_it_prunes(tmp_path):
+    curves = [[5, 5, 5], [6, 1, 1], [4, 4, 6, 4.5], [4.5, 9, 3.875], [3, 3, 3, 2]]
+    policy, _ = sweep(scripted_sweep(tmp_path, curves, steps=9), tmp_path / "sweep")
+    assert policy.rungs == [1, 3]
+    assert [each[1:] for each in outcomes(policy)] == [
+        ("finished", 9, 5),
+        ("pruned", 1, 6),
+        ("finished", 9, 4),
+        ("finished", 9, 3.875),
+        ("finished", 9, 2),
+    ]
+    assert not (tmp_path / "sweep/trials/001/checkpoints").exists()
+    assert rayjobs.load(tmp_path / "sweep").step == 4
+
+
+@pytest.mark.parametrize("algorithm", ["random", "optuna"])
+def test_a_resumed_sweep_remembers_what_it_learned(tmp_path, algorithm):  # scenario 6
+    space = {
+        "optimizer.lr": {"loguniform": [0.01, 3]},
+        "task.width": {"randint": [2, 9]},
+        "task.dropout": {"choice": [0, 0.5]},
+    }
+    config = toy_config(
+        tmp_path, train={"steps": 9, "eval_every": 1}, search={"trials": 11, "algorithm": algorithm, "space": space}
+    )
+    whole, _ = sweep(config, tmp_path / "whole")
+    sweep(config, tmp_path / "parts", kill_during="003")
+    sweep(config, tmp_path / "parts", {"search.trials": 9}, kill_during="008")
+    parts, ran = sweep(config, tmp_path / "parts")
+    assert ran == ["008", "009", "010"]
+    assert outcomes(parts) == outcomes(whole)
+    assert {trial.status for trial in whole.trials} == {"finished", "pruned"}
+    assert whole.trials[0].params == {"optimizer.lr": 0.5, "task.width": 8, "task.dropout": 0}
+    assert train(tmp_path / "whole/best.yaml", tmp_path / "again")["best"]["value"] == whole.winner().value
+    with pytest.raises(rayjobs.UserError, match=r"search\.space\.optimizer\.lr"):
+        sweep(config, tmp_path / "parts", {"search.space.optimizer.lr": {"uniform": [0, 1]}})
+
+
+@pytest.mark.parametrize(("mode", "winner"), [("min", 0.4), ("max", 0.7)])
+def test_a_score_that_is_not_finite_never_wins(tmp_path, mode, winner):  # scenario 7
+    policy, _ = sweep(
+        scripted_sweep(tmp_path, [["nan"], [0.7], [0.4], ["inf"]], steps=1, mode=mode), tmp_path / "sweep"
+    )
+    assert [trial.status for trial in policy.trials] == ["diverged", "finished", "finished", "diverged"]
+    assert policy.winner().value == pytest.approx(winner)
+
+
+def test_the_best_score_and_its_checkpoint_are_one_moment(tmp_path):  # scenario 8
+    config = scripted_sweep(tmp_path, [[0.9, 0.2, 0.8], [0.6, 0.5, 0.4]], steps=9, every=3)
+    policy, _ = sweep(config, tmp_path / "sweep", {"train.save_every": 2, "train.keep": 1, "search.scheduler": "none"})
+    best = policy.summarise("finished")["best"]
+    assert (best["id"], best["step"], best["checkpoint"]) == ("000", 6, f"trials/000/{checkpoints.name_of(6)}")
+    assert rayjobs.load(tmp_path / "sweep" / best["checkpoint"]).evaluate()["score"] == pytest.approx(0.2)
+
+
+def test_the_best_pruned_trial_finishes_if_the_leader_diverges(tmp_path):
+    config = scripted_sweep(tmp_path, [[1, 1, 1, "nan"], [2, 2, 2, 2]], steps=9)
+    loaded = load_config(config)
+    policy = Policy(loaded, loaded.search, str(tmp_path / "sweep"), Display(), map)
+    with closing(RemoteWorker(Group(local_device(0)))) as worker:
+        (leader, first, _), (other, second, _) = policy.start_next(), policy.start_next()
+        assert policy.hear(leader, worker.run(packed(first), Instruction(1)), 1)
+        assert not policy.hear(other, worker.run(packed(second), Instruction(1)), 1)
+        assert not policy.hear(leader, worker.run(packed(first), Instruction(9)))
+    assert sweep(config, tmp_path / "sweep")[0].winner().id == "001"
+
+
+def test_a_bug_in_every_trial_ends_the_sweep_and_one_in_some_does_not(tmp_path):  # scenario 31
+    config = toy_config(tmp_path, search={"trials": 50, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}})
+    policy, ran = sweep(config, tmp_path / "all", {"task.fail_at": 2})
+    assert (len(ran), policy.winner()) == (4, None)
+
+    space = {"task.fail_at": {"grid": [2, 0]}, "optimizer.lr": {"grid": [0.1, 0.2, 0.3, 0.4, 0.5]}}
+    policy, _ = sweep(config | {"search": {"space": space}}, tmp_path / "some")
+    assert [trial.status for trial in policy.trials] == ["failed"] * 5 + ["finished"] * 5
+
+
+def test_trials_get_equal_steps_and_share_prepared_data(tmp_path):
+    space = {"sources.b.ratio": {"grid": [0, 3]}, "task.most": {"grid": [1000, 5]}}
+    config = toy_config(tmp_path, {"a": 16, "b": 16}, train={"steps": None, "epochs": 2}, search={"space": space})
+    assert [trial.step for trial in sweep(config, tmp_path / "sweep")[0].trials] == [7] * 4
+    assert len(list(tmp_path.glob("cache/train-*"))) == 4
+
+
+def test_a_target_ends_the_sweep(tmp_path):
+    policy, ran = sweep(scripted_sweep(tmp_path, [[3], [1], [0.5]], steps=1), tmp_path / "sweep", {"search.target": 2})
+    assert (ran, policy.winner().value) == (["000", "001"], 1)
+
+
+def test_rungs_lie_on_evaluations():
+    space = {"seed": {"choice": [1]}}
+    assert rungs_of(Search(space=space), list(range(10, 101, 10))) == [10, 30]
+    assert rungs_of(Search(space=space, reduction=2, grace=20), list(range(5, 161, 5))) == [20, 40, 80]
+    assert rungs_of(Search(space=space), [50, 100]) == [50]
+    assert rungs_of(Search(space=space), [100]) == []
+
+
+def test_optuna_closes_in_on_a_minimum_sooner_than_chance(tmp_path):
+    def late_distance(algorithm):
+        space = {"optimizer.lr": {"loguniform": [1e-5, 1]}}
+        config = load_config(toy_config(tmp_path, search={"trials": 30, "algorithm": algorithm, "space": space}))
+        proposals, trials = Proposals(config, config.search), []
+        for number in range(30):
+            params = proposals.next(trials)
+            assert 1e-5 <= params["optimizer.lr"] <= 1
+            trials.append(
+                Trial(
+                    str(number),
+                    params,
+                    "finished",
+                    best={"value": abs(math.log10(params["optimizer.lr"]) + 3), "mode": "min"},
+                    ended=0,
+                )
+            )
+        return sum(trial.value for trial in trials[15:])
+
+    assert late_distance("optuna") < late_distance("random") * 0.7
