@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +40,14 @@ def labelled_pieces(block: Block[Source], settings: Settings) -> Iterator[Labell
 
 def class_names(found: set[str], sources: Iterable[Source]) -> list[str]:
     """In the order of the sources' `classes`, and then sorted, numbers by their value."""
+    for first, second in pairwise(sorted(found, key=lambda name: (name.casefold(), name))):
+        if first.casefold() == second.casefold():
+            raise UserError(
+                f"the labels '{first}' and '{second}' differ only in case. "
+                "Spell them alike, or give them one name in the source's classes."
+            )
     named = [name for source in sources for name in source.classes.values() if name in found]
-    return list(dict.fromkeys([*named, *sorted(found, key=lambda name: (name.isdecimal() and int(name), name))]))
+    return list(dict.fromkeys([*named, *sorted(found, key=lambda name: (int(name) if name.isdecimal() else 0, name))]))
 
 
 def last_tickets(pieces: Sequence[tuple[str, int]], labels: LabelSettings, source: str) -> dict[str, int]:

@@ -85,7 +85,7 @@ class Recording:
                 readings = [_number(item[name]) for name in names]
                 seconds = _seconds(time, source.time_unit) if timed else 0.0
                 if math.isfinite(sum(readings) + seconds):
-                    if (found := (name_of(item.get("label")), name_of(item.get("subject")))) != tags:
+                    if (found := (name_of(item.get("label")), name_of(item.get("subject")).casefold())) != tags:
                         tags = stretches[len(lines)] = found
                     values.extend(readings)
                     times.append(seconds)
@@ -102,6 +102,7 @@ class Recording:
         """The windows of each unbroken stretch. To `cover` its end, the last one overlaps the one before."""
         yield from self.faults
         if not len(self.values):
+            yield 1, Skipped("file without samples")
             return
         times, size = self._times(settings, source), settings.window
         intervals = np.diff(times)

@@ -1,5 +1,6 @@
 """The settings of the `limu` task and of its sources."""
 
+import unicodedata
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -150,7 +151,7 @@ class Source(TableSource):
 
 def name_of(value: Any) -> str:
     """A label or subject as text, so that 3, 3.0 and " 3" are one. A blank or NaN gives ""."""
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip()
     whole, _, fraction = text.replace(",", ".").partition(".")
     if whole.removeprefix("-").isdecimal() and not fraction.strip("0"):
         return str(int(whole))

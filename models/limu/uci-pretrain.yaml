@@ -14,4 +14,4 @@ sources:
 batch: {size: 16, eval_size: 32}
 optimizer: {type: adam, lr: 2e-3, betas: [0.9, 0.98], clip: 1.0}
 schedule: {type: linear, warmup: 0.05}
-train: {steps: 10000, eval_every: 500, log_every: 100}
+train: {steps: 6000, eval_every: 500, log_every: 100}

@@ -11,8 +11,8 @@ from rayjobs import workloads
 from rayjobs.config.loading import load_config
 from rayjobs.data.randomness import key_of
 from rayjobs.errors import UserError
-from rayjobs.models.limu.labels import class_scores, last_tickets
-from rayjobs.models.limu.settings import LabelSettings, MaskSettings
+from rayjobs.models.limu.labels import class_names, class_scores, last_tickets
+from rayjobs.models.limu.settings import LabelSettings, MaskSettings, Source
 from rayjobs.models.limu.task import NORMALIZATION, masked, normalize
 
 REPO = Path(__file__).parents[3]
@@ -73,6 +73,17 @@ def test_the_label_rate_keeps_the_known_counts(sizes, settings, kept):
     assert list(Counter(name for name, ticket in pieces if ticket <= last[name]).values()) == kept
 
 
+def test_classes_keep_the_given_order_and_one_spelling():
+    assert class_names({"10", "9", "sit", "walk"}, [Source(classes=["walk", "fly", "sit"])]) == [
+        "walk",
+        "sit",
+        "9",
+        "10",
+    ]
+    with pytest.raises(UserError, match="'Walk' and 'walk' differ only in case"):
+        class_names({"walk", "sit", "Walk"}, [])
+
+
 def test_scores_match_a_worked_example():
     scores = class_scores(np.array([[3, 1, 0], [2, 4, 0], [0, 0, 0]]), "abc")
     assert scores["accuracy"] == 0.7
@@ -88,7 +99,15 @@ def test_pretraining_learns_and_its_validation_masks_never_move(encoder):
 
 
 def test_a_frozen_classifier_keeps_the_encoder_and_labels_a_recording_at_another_rate(project, encoder, tmp_path):
-    train(project / "train.yaml", tmp_path, *FROZEN, f"init_from={encoder}", "train.steps=80", "optimizer.lr=0.03", "seed=5")
+    train(
+        project / "train.yaml",
+        tmp_path,
+        *FROZEN,
+        f"init_from={encoder}",
+        "train.steps=80",
+        "optimizer.lr=0.03",
+        "seed=5",
+    )
     run, parent = rayjobs.load(tmp_path), rayjobs.load(encoder)
     torch.testing.assert_close(run.model.encoder.state_dict(), parent.model.encoder.state_dict(), atol=0, rtol=0)
     assert run.task.state["trained_on"] == parent.task.state["trained_on"]
