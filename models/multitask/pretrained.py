@@ -2,46 +2,21 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rayjobs.errors import UserError
+from rayjobs.models.layers.hub import loading
 from rayjobs.models.multitask.network import Network, Output
 from rayjobs.models.multitask.tokens import MARKERS, Tokens
 
 
-def _library() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise UserError("task.backbone needs transformers: pip install 'rayjobs[pretrained]'") from None
-    return transformers
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[Any]:
-    """The library, without its progress bars and its tables of the heads that a checkpoint lacks."""
-    logging = _library().logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield _library()
-    except (OSError, ValueError) as error:
-        raise UserError(f"task.backbone: cannot load '{name}': {str(error).strip().splitlines()[0]}") from None
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
-
-
 def describe(name: str) -> dict[str, Any]:
     """All of a backbone but its weights, so that a saved run loads without it."""
-    with _loading(name) as transformers:
+    with loading("task.backbone", name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
             raise ValueError(f"it is a {config.model_type} model, and not an encoder such as BERT")
@@ -49,8 +24,10 @@ def describe(name: str) -> dict[str, Any]:
         # With no tokeniser files, the library makes up one that holds only the markers.
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer.json or vocab.txt")
+    saved = json.loads(config.to_json_string()) | {"dtype": "float32"}
+    saved.pop("transformers_version", None)  # an upgrade does not make it another backbone
     return {
-        "config": json.loads(config.to_json_string()) | {"dtype": "float32"},
+        "config": saved,
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
         "markers": {key: token for key, token in tokenizer.special_tokens_map.items() if key in MARKERS},
         "positions": min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 30)),
@@ -60,7 +37,7 @@ def describe(name: str) -> dict[str, Any]:
 def load_weights(network: Network, name: str) -> None:
     """Copy in the backbone, and each head that the checkpoint has. A classifier must have the same classes."""
     for head, output in network.outputs.items():
-        with _loading(name) as transformers:
+        with loading("task.backbone", name) as transformers:
             auto = getattr(transformers, f"AutoModelFor{output.task}")
             theirs, report = auto.from_pretrained(name, output_loading_info=True, trust_remote_code=False)
         missing, inside = set(report["missing_keys"]), theirs.base_model_prefix + "."
@@ -74,11 +51,8 @@ def load_weights(network: Network, name: str) -> None:
 
 
 def _build(auto: str, config: dict[str, Any]) -> Any:
-    transformers = _library()
-    try:
+    with loading("task.backbone", config["model_type"]) as transformers:
         return getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(**config))
-    except ValueError as error:
-        raise UserError(f"task.backbone: {str(error).splitlines()[0]}") from None
 
 
 class AnyEncoder(Network):

@@ -40,6 +40,14 @@ class HeadSettings(settings.Settings):
     classes: list[str] | None = Field(default=None, min_length=2)
     """The labels, in the order of the logits. By default, those in the training records, sorted."""
 
+    @model_validator(mode="after")
+    def _distinct_classes(self) -> Self:
+        if self.classes and self.type not in ("classify", "match"):
+            raise ValueError(f"a head of type {self.type} has no classes")
+        if self.classes and len({name.casefold() for name in self.classes}) < len(self.classes):
+            raise ValueError("classes lists a label twice")
+        return self
+
 
 class Settings(settings.Settings):
     backbone: NameOrPath | None = None

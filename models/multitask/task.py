@@ -24,20 +24,21 @@ from rayjobs.models.multitask.heads.classify import Classify, Match
 from rayjobs.models.multitask.heads.mlm import MaskedLM
 from rayjobs.models.multitask.heads.qa import QuestionAnswering
 from rayjobs.models.multitask.network import Network
-from rayjobs.models.multitask.settings import Settings, Source
+from rayjobs.models.multitask.settings import Settings as MultiSettings
+from rayjobs.models.multitask.settings import Source as MultiSource
 from rayjobs.models.multitask.tokens import Pieces, count_words, wordpiece
 from rayjobs.task import Lane, Task
 
 KINDS: dict[str, type[Head]] = {"qa": QuestionAnswering, "mlm": MaskedLM, "classify": Classify, "match": Match}
 
 
-class MultiTask(Task[Settings, Source]):
+class MultiTask(Task[MultiSettings, MultiSource]):
     """Its state holds the backbone's `config` (None from scratch), its tokeniser, and what the `heads` fitted."""
 
-    Settings = Settings
-    Source = Source
+    Settings = MultiSettings
+    Source = MultiSource
 
-    def __init__(self, settings: Settings, sources: Mapping[str, Source]) -> None:
+    def __init__(self, settings: MultiSettings, sources: Mapping[str, MultiSource]) -> None:
         super().__init__(settings, sources)
         known = KINDS | {name: KINDS[head.type] for name, head in settings.heads.items()}
         for key, source in sources.items():
@@ -68,14 +69,14 @@ class MultiTask(Task[Settings, Source]):
 
     # Preparing records
 
-    def reader(self, files: Files, source: Source, split: Split) -> Reader:
+    def reader(self, files: Files, source: MultiSource, split: Split) -> Reader:
         return self.kinds[source.head].reader(files.all(), source, labelled=split != "predict")
 
     def encoding(self) -> Any:
         keys: dict[str, Any] = dict.fromkeys(("backbone", "heads", "max_length", "question_length", "stride"), True)
         return self.settings.model_dump(mode="json", include=keys | {"scratch": {"vocab_size", "vocab", "lower"}})
 
-    def survey(self, block: Block[Source]) -> Counter[Any]:
+    def survey(self, block: Block[MultiSource]) -> Counter[Any]:
         kind = self.kinds[block.source.head]
         counts = Counter({("head", key): count for key, count in kind.survey(block).items()})
         if not self.settings.backbone and not self.settings.scratch.vocab:
@@ -99,26 +100,28 @@ class MultiTask(Task[Settings, Source]):
 
     def inherit(self, fitted: dict[str, Any], parent: dict[str, Any]) -> dict[str, Any]:
         """The parent's backbone and tokeniser. A head keeps the parent's classes where those cover its own."""
-        if fitted["config"] and fitted["tokenizer"] != parent["tokenizer"]:
-            raise UserError("the run in init_from has another tokeniser than task.backbone. Remove one of the two.")
+        if "heads" not in parent:
+            raise UserError("init_from names a run of another workload. It needs a multitask run.")
+        if fitted["config"] and any(fitted[key] != parent[key] for key in ("config", "tokenizer")):
+            raise UserError("the run in init_from brings its own backbone, which is not task.backbone. Remove one.")
         heads = dict(fitted["heads"])
         for name, theirs in parent["heads"].items():
             if "classes" in heads.get(name, {}) and set(heads[name]["classes"]) <= set(theirs.get("classes", ())):
                 heads[name] = theirs
         return parent | {"heads": heads}
 
-    def encode(self, block: Block[Source]) -> Encoded:
+    def encode(self, block: Block[MultiSource]) -> Encoded:
         return self.heads[block.source.head].encode(block)
 
-    def lengths(self, records: Records, source: Source) -> np.ndarray:
+    def lengths(self, records: Records, source: MultiSource) -> np.ndarray:
         return self.heads[source.head].lengths(records)
 
     # Training
 
     def build_model(self) -> Network:
         state, rate = self.state, self.settings.dropout
-        pad = self.pieces.tokenizer.token_to_id("[PAD]")
-        config = state["config"] or scratch_config(self.settings.scratch, self.pieces.size, state["positions"], pad)
+        pieces = self.pieces
+        config = state["config"] or scratch_config(self.settings.scratch, pieces.size, state["positions"], pieces.pad)
         if rate is not None:
             config = config | {
                 key: rate for key, old in config.items() if "dropout" in key and type(old) in (int, float)
@@ -130,25 +133,25 @@ class MultiTask(Task[Settings, Source]):
         if self.settings.backbone:
             pretrained.load_weights(model, self.settings.backbone)
 
-    def collate(self, records: Records, lane: Lane[Source]) -> Batch:
+    def collate(self, records: Records, lane: Lane[MultiSource]) -> Batch:
         head = lane.source.head
         return {"head": head} | self.heads[head].collate(records, lane)
 
     def count(self, records: Records, batch: Batch) -> float:
         return self.heads[batch["head"]].count(records, batch)
 
-    def loss(self, model: Network, batch: Batch, lane: Lane[Source]) -> Tensor:
+    def loss(self, model: Network, batch: Batch, lane: Lane[MultiSource]) -> Tensor:
         return self.heads[lane.source.head].loss(model, batch)
 
     # Using a model
 
-    def evaluate(self, model: Network, batch: Batch, lane: Lane[Source]) -> Mapping[str, Any]:
+    def evaluate(self, model: Network, batch: Batch, lane: Lane[MultiSource]) -> Mapping[str, Any]:
         return self.heads[lane.source.head].evaluate(model, batch)
 
-    def metrics(self, totals: dict[str, Any], source: Source) -> Mapping[str, Any]:
+    def metrics(self, totals: dict[str, Any], source: MultiSource) -> Mapping[str, Any]:
         return self.heads[source.head].metrics(totals)
 
-    def predict(self, model: Network, block: Block[Source]) -> list[Any]:
+    def predict(self, model: Network, block: Block[MultiSource]) -> list[Any]:
         return self.heads[block.source.head].predict(model, block)
 
     def export(self, model: Network, folder: Path) -> None:

@@ -64,8 +64,9 @@ class Pieces:
         self.tokenizer.no_padding()
         self.size: int = self.tokenizer.get_vocab_size()
         markers = {name: self.tokenizer.token_to_id(token) for name, token in state["markers"].items()}
+        self.pad: int = markers.get("pad_token") or 0
         self.mask: int | None = markers.get("mask_token")
-        self.markers = [index for name, index in markers.items() if name != "unk_token"]
+        self.markers = [index for name, index in markers.items() if name != "unk_token" and index is not None]
         single, pair = self.tokenizer.encode("a"), self.tokenizer.encode("a", "a")
         self.start, self.end = _around(single)
         self.pair_start, self.middle, self.pair_end = _around(pair)

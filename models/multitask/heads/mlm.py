@@ -69,9 +69,13 @@ class MaskedLM(Head):
             return Table(files, source, cls.fields, text=cls.texts)
         return Lines(files)
 
-    def output(self) -> Output:
+    @property
+    def mask_id(self) -> int:
         if self.pieces.mask is None:
             raise UserError(f"task.backbone has no mask token, which the head '{self.name}' needs.")
+        return self.pieces.mask
+
+    def output(self) -> Output:
         return Output("MaskedLM")
 
     def _parts(self, ids: list[int]) -> list[Marked]:
@@ -102,8 +106,9 @@ class MaskedLM(Head):
         else:  # keyed by the record, so that a score depends on neither the batch size nor the seed
             each = zip(records.numbers.tolist(), lengths, strict=True)
             draws = np.concatenate([np.random.default_rng(number).random((3, length)) for number, length in each], 1)
-        rate, mask_id = self.settings.mask_rate, pieces.mask or 0
-        masked = mask(tokens.ids.numpy(), lengths, draws, rate, pieces.markers, mask_id, pieces.size)
+        masked = mask(
+            tokens.ids.numpy(), lengths, draws, self.settings.mask_rate, pieces.markers, self.mask_id, pieces.size
+        )
         corrupted, selected = map(torch.from_numpy, masked)
         return {"tokens": tokens._replace(ids=corrupted), "selected": selected, "targets": tokens.ids[selected]}
 
@@ -126,7 +131,7 @@ class MaskedLM(Head):
         records = Records.of(sequences([part for each in parts for part in each]))
         found: list[list[Any]] = [[] for _ in range(len(records))]
         for rows, tokens in in_batches(model, records):
-            selected = (tokens.ids == self.pieces.mask).nonzero()[:, 0]
+            selected = (tokens.ids == self.mask_id).nonzero()[:, 0]
             owners = rows.repeat(records.lengths("ids")[rows])[selected.cpu().numpy()]
             probabilities = model(tokens, self.name, selected).float().softmax(1)[:, : self.pieces.size]
             best = probabilities.topk(min(self.settings.n_best, self.pieces.size))

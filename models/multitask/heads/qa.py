@@ -99,7 +99,8 @@ class QuestionAnswering(Head):
         return self._encode_windows(block) if block.split == "train" else self._encode_questions(block)
 
     def _encode_windows(self, block: Block[Source]) -> Encoded:
-        marked, places, answers = [], [], []
+        marked, answers = [], []
+        places: list[tuple[int, int]] = []
         for row, question, span in self._labelled(block):
             name, passage = block.rows[row]["id"] or "", question.passage
             if span is None:
