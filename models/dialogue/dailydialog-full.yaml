@@ -6,6 +6,7 @@ task:
   embedding_width: 500
   width: 500
   dropout: 0.3
+  temperature: 1
   likelihood: {share: 10}
   discriminator: {share: 2, lr_scale: 0.1}
   adversarial: {share: 3, lr_scale: 0.01, discriminator_steps: 5, teacher_forcing: 1}

@@ -6,9 +6,10 @@ task:
   embedding_width: 96
   width: 128
   dropout: 0.1
-  likelihood: {share: 4}
-  discriminator: {share: 3, lr_scale: 0.5}
-  adversarial: {share: 1, lr_scale: 0.1, discriminator_steps: 1, teacher_forcing: 0.1}
+  temperature: 0.7 # at 1, a discriminator of this size stays close to chance: see docs/dialogue.md
+  likelihood: {share: 10}
+  discriminator: {share: 2, lr_scale: 0.4}
+  adversarial: {share: 3, lr_scale: 0.2, discriminator_steps: 1, teacher_forcing: 0.25}
 sources:
   dailydialog:
     train: {src: dailydialog/train.src.gz, tgt: dailydialog/train.tgt.gz}
@@ -17,4 +18,4 @@ sources:
 batch: {size: 64, eval_size: 256}
 optimizer: {type: adam, lr: 8e-3, clip: 5}
 schedule: {type: linear, warmup: 0.03, floor: 0.05}
-train: {steps: 4000, eval_every: 1000, log_every: 50}
+train: {steps: 3000, eval_every: 1000, log_every: 50}

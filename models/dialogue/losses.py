@@ -9,6 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from rayjobs.data.vocabulary import BOS, EOS, PAD
 from rayjobs.models.dialogue.batches import Replies
 from rayjobs.models.dialogue.network import Dialogue
+from rayjobs.models.dialogue.settings import Settings
 from rayjobs.models.layers.decoding import sample
 from rayjobs.models.layers.output_loss import output_loss
 from rayjobs.task import Lane
@@ -18,11 +19,19 @@ AVERAGE_RATE = 0.05
 
 
 @torch.no_grad()
-def draw(model: Dialogue, memory: Tensor, longest: int, uniform: Tensor | None = None) -> list[list[int]]:
-    """One reply a row, from the generator's own distribution: the policy gradient is wrong for any other."""
+def draw(model: Dialogue, memory: Tensor, settings: Settings, uniform: Tensor | None = None) -> list[list[int]]:
+    """One reply a row, from the distribution that `policy_loss` differentiates: no word is banned."""
     first = torch.full((len(memory),), BOS, device=memory.device)
     start = model.generator.reader.start(memory)
-    return sample(model.generator.step, start, first, eos=EOS, max_length=longest, uniform=uniform)
+    return sample(
+        model.generator.step,
+        start,
+        first,
+        eos=EOS,
+        max_length=settings.longest,
+        temperature=settings.temperature,
+        uniform=uniform,
+    )
 
 
 def likelihood_loss(model: Dialogue, memory: Tensor, human: Replies, smoothing: float, lane: Lane[Any]) -> Tensor:
@@ -44,12 +53,13 @@ def discriminator_loss(model: Dialogue, memory: Tensor, human: Replies, sampled:
     return loss
 
 
-def policy_loss(model: Dialogue, memory: Tensor, sampled: Replies, advantage: Tensor, longest: int) -> Tensor:
-    """`-advantage * log p(sampled)`, without dropout, as the replies were drawn."""
+def policy_loss(model: Dialogue, memory: Tensor, sampled: Replies, advantage: Tensor, settings: Settings) -> Tensor:
+    """`-advantage * log p(sampled)`, at the temperature and without dropout, as the replies were drawn."""
     # A reply that was cut at `longest` words never chose its end marker.
-    scale = advantage[sampled.inputs.rows] * (sampled.inputs.positions < longest)
+    scale = advantage[sampled.inputs.rows] * (sampled.inputs.positions < settings.longest)
     hidden, output = model.generator.reader(memory, sampled.inputs, drop=False), model.generator.output
-    return output_loss(hidden, output.weight, output.bias, sampled.targets, scale=scale)
+    hidden, bias = hidden / settings.temperature, output.bias / settings.temperature
+    return output_loss(hidden, output.weight, bias, sampled.targets, scale=scale)
 
 
 def advantages(

@@ -11,6 +11,7 @@ from torch import Tensor
 from rayjobs.models.dialogue.batches import Pairs, Replies
 from rayjobs.models.dialogue.losses import draw, judged
 from rayjobs.models.dialogue.network import Dialogue
+from rayjobs.models.dialogue.settings import Settings
 from rayjobs.models.layers.output_loss import token_scores
 from rayjobs.task import to_device
 
@@ -29,11 +30,13 @@ def likelihood_totals(model: Dialogue, memory: Tensor, human: Replies) -> dict[s
     return {"pairs": len(memory), "tokens": len(losses), "loss": losses.double().sum(), "accuracy": hits.sum()}
 
 
-def sample_totals(model: Dialogue, memory: Tensor, batch: Pairs, longest: int, *, frozen: bool) -> dict[str, Any]:
+def sample_totals(model: Dialogue, memory: Tensor, batch: Pairs, settings: Settings, *, frozen: bool) -> dict[str, Any]:
     """One sampled reply to each utterance, and the discriminators' view of it."""
     # Draws keyed by the record make the scores the same at any batch size, and pair one evaluation with the next.
-    uniform = np.stack([np.random.default_rng(number).random(longest, np.float32) for number in batch.numbers], 1)
-    replies = draw(model, memory, longest, torch.from_numpy(uniform))
+    uniform = np.stack(
+        [np.random.default_rng(number).random(settings.longest, np.float32) for number in batch.numbers], 1
+    )
+    replies = draw(model, memory, settings, torch.from_numpy(uniform))
     sampled = to_device(Replies.listed(replies).inputs, memory.device)
     logits = model.discriminator(memory, sampled)
     loss, right = judged(model.discriminator(memory, batch.replies.inputs), logits)

@@ -58,7 +58,7 @@ class Adversarial(settings.Settings):
 
 
 class Decode(settings.Settings):
-    """How `predict` and `eval` write replies. Training always samples from the generator as it is."""
+    """How `predict` and `eval` write replies. Training samples them instead."""
 
     beam: PositiveInt = 5
     """The hypotheses kept. 1 is greedy."""
@@ -105,6 +105,8 @@ class Settings(PairLimits):
     """What the generator's loss is divided by."""
     label_smoothing: float = Field(default=0, ge=0, lt=1)
     """The share of each target spread over the other words, in training only."""
+    temperature: PositiveFloat = 1
+    """Divides the logits wherever a reply is sampled and judged. Perplexity and beam search ignore it."""
     likelihood: Likelihood = Field(default_factory=Likelihood)
     """The first phase."""
     discriminator: Discrimination = Field(default_factory=Discrimination)
@@ -113,6 +115,11 @@ class Settings(PairLimits):
     """The last phase."""
     decode: Decode = Field(default_factory=Decode)
     """Beam search."""
+
+    @property
+    def longest(self) -> int:
+        """The most words in a sampled reply. Beyond the human ones' limit, length alone would give it away."""
+        return min(self.max_length, self.truncate or self.max_length)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -34,25 +34,11 @@ class DialogueTask(Task[Settings, Source]):
     Settings = Settings
     Source = Source
     metric = "perplexity"
-    modes = MappingProxyType(
-        {
-            "discriminator_loss": "min",
-            "discriminator_accuracy": "max",
-            "reward": "max",
-            "frozen_reward": "max",
-            "distinct_1": "max",
-            "distinct_2": "max",
-        }
-    )
+    modes = MappingProxyType({"distinct_1": "max", "distinct_2": "max"})
 
     @cached_property
     def vocabularies(self) -> dict[str, Vocabulary]:
         return {side: Vocabulary(**self.state[side]) for side in SIDES}
-
-    @property
-    def longest(self) -> int:
-        """The most words in a sampled reply. Beyond the human ones' limit, length alone would give it away."""
-        return min(self.settings.max_length, self.settings.truncate or self.settings.max_length)
 
     def reader(self, files: Files, source: Source, split: Split) -> Reader:
         return pair_reader(files, source, split)
@@ -112,29 +98,26 @@ class DialogueTask(Task[Settings, Source]):
 
     def loss(self, model: Dialogue, batch: Pairs, lane: Lane[Source]) -> Tensor:
         settings, memory = self.settings, model.memory.pooled(batch.utterances)
-
-        def likelihood(weight: float) -> Tensor | float:
-            return weight and weight * losses.likelihood_loss(
-                model, memory, batch.replies, settings.label_smoothing, lane
-            )
-
         if lane.phase == "likelihood":
-            return likelihood(1)
-        sampled = to_device(Replies.listed(losses.draw(model, memory, self.longest)), memory.device)
+            return losses.likelihood_loss(model, memory, batch.replies, settings.label_smoothing, lane)
+        sampled = to_device(Replies.listed(losses.draw(model, memory, settings)), memory.device)
         if lane.turn == "discriminator":
-            return losses.discriminator_loss(model, memory, batch.replies, sampled, lane) + likelihood(
-                settings.discriminator.teacher_forcing if lane.phase == "discriminator" else 0
-            )
-        last = settings.adversarial
-        advantage, baseline_loss = losses.advantages(model, memory, sampled, last.baseline, lane)
-        policy = losses.policy_loss(model, memory, sampled, last.reward_weight * advantage, self.longest)
-        return policy + baseline_loss + likelihood(last.teacher_forcing)
+            loss = losses.discriminator_loss(model, memory, batch.replies, sampled, lane)
+            forcing = settings.discriminator.teacher_forcing if lane.phase == "discriminator" else 0
+        else:
+            last = settings.adversarial
+            advantage, baseline_loss = losses.advantages(model, memory, sampled, last.baseline, lane)
+            loss = losses.policy_loss(model, memory, sampled, last.reward_weight * advantage, settings) + baseline_loss
+            forcing = last.teacher_forcing
+        if not forcing:
+            return loss
+        return loss + forcing * losses.likelihood_loss(model, memory, batch.replies, settings.label_smoothing, lane)
 
     def evaluate(self, model: Dialogue, batch: Pairs, lane: Lane[Source]) -> Mapping[str, Any]:
         memory = model.memory.pooled(batch.utterances)
         totals = scores.likelihood_totals(model, memory, batch.replies)
         if lane.phase != "likelihood":
-            totals |= scores.sample_totals(model, memory, batch, self.longest, frozen=lane.phase == "adversarial")
+            totals |= scores.sample_totals(model, memory, batch, self.settings, frozen=lane.phase == "adversarial")
         if lane.final:
             totals["searched"] = [best.tokens for best in self.search(model, memory)]
         return totals

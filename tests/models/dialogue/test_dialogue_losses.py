@@ -38,13 +38,13 @@ def loss_of(task, model, records, phase, turn="generator"):
     return task.loss(model, task.collate(records, lane), lane)
 
 
-def log_probability(model, memory, reply, longest):
+def log_probability(model, memory, reply, longest, temperature=1):
     """Word by word, for one row of memory."""
     targets = [*reply, EOS][:longest]
     state, total = model.generator.reader.start(memory), 0
     for word, target in zip([BOS, *targets], targets, strict=False):
         logits, state = model.generator.step(torch.tensor([word]), state)
-        total = total - cross_entropy(logits, torch.tensor([target]))
+        total = total - cross_entropy(logits / temperature, torch.tensor([target]))
     return total
 
 
@@ -88,22 +88,23 @@ def test_the_adversarial_update_alone_moves_the_generator_to_the_rewarded_reply(
     assert 0 < losses.advantages(model, memory, Replies.listed([wanted]), baseline, lane_of("adversarial"))[0] < 0.25
 
 
-def test_the_policy_gradient_is_the_gradient_of_the_expected_reward():
+@pytest.mark.parametrize("temperature", [1, 0.3])
+def test_the_policy_gradient_is_the_gradient_of_the_expected_reward(temperature):
     """Over every reply that can be drawn, cut ones too, and with dropout on."""
-    task, model, _ = setup([("hi", "a")], dropout=0.5)
+    task, model, _ = setup([("hi", "a")], dropout=0.5, temperature=temperature)
     words = [word for word in range(len(task.vocabularies["tgt"])) if word != EOS]
     replies = [list(reply) for length in range(3) for reply in product(words, repeat=length)]
     memory, reward = torch.randn(1, 32), torch.rand(len(replies))
-    chances = torch.stack([log_probability(model, memory, reply, 2) for reply in replies]).exp()
+    chances = torch.stack([log_probability(model, memory, reply, 2, temperature) for reply in replies]).exp()
     assert chances.sum().item() == pytest.approx(1, abs=1e-5)
     parameters = list(model.generator.parameters())
     expected = torch.autograd.grad(-(chances * reward).sum(), parameters)
 
     weights = chances.detach() * (reward - 0.3)
-    loss = losses.policy_loss(model, memory.expand(len(replies), -1), Replies.listed(replies), weights, 2)
+    loss = losses.policy_loss(model, memory.expand(len(replies), -1), Replies.listed(replies), weights, task.settings)
     torch.testing.assert_close(torch.autograd.grad(loss, parameters), expected, atol=1e-6, rtol=1e-4)
 
-    drawn = Counter(map(tuple, losses.draw(model, memory.expand(20_000, -1), 2)))
+    drawn = Counter(map(tuple, losses.draw(model, memory.expand(20_000, -1), task.settings)))
     assert [drawn[tuple(reply)] / 20_000 for reply in replies] == pytest.approx(chances.tolist(), abs=0.01)
 
 
