@@ -56,7 +56,7 @@ function draw(figure, chart) {
   const y = axis([...ys, ...chart.span ?? []], log, bottom, top, (bottom - top) / 34);
   const left = 12 + 6.6 * most(y.ticks.map(tick => written(tick).length));
   const x = axis([...chart.series.flatMap(series => series.x), ...chart.spanx ?? []], chart.logx, left, width - 8, width / 85);
-  const said = [chart.note, log && "log scale"].filter(Boolean).join(" · "), note = add(caption, "small", {}, said);
+  const said = [chart.note, log && "log y"].filter(Boolean).join(" · "), note = add(caption, "small", {}, said);
   const label = value => chart.labels?.[value] ?? written(value), text = (...where) => add(svg, "text", ...where);
   for (const tick of y.ticks) {
     add(svg, "line", {x1: left, x2: width, y1: y.at(tick), y2: y.at(tick)});
@@ -73,7 +73,7 @@ function draw(figure, chart) {
     const late = x.at(step) > width - 80;
     text({x: x.at(step) + (late ? -4 : 4), y: top - 2, "text-anchor": late ? "end" : "start"}, name);
   }
-  const legend = new Map();
+  const legend = new Map(), dense = svg.classList.toggle("dense", chart.series.length > 100);
   for (const series of chart.series.filter(each => each.x.length)) {
     const group = add(svg, "g", {class: series.style, "data-trial": series.trial ?? ""}), has = name => group.classList.contains(name);
     const own = series.x.map((value, i) => {
@@ -83,7 +83,7 @@ function draw(figure, chart) {
     const d = own.map((p, i) => !i ? `M${p.x},${p.y}` : has("stairs") ? `H${p.x}V${p.y}` : `L${p.x},${p.y}`).join("");
     if (has("line")) add(group, "path", {d});
     for (const p of has("dots") && own.length < 50 ? own : has("end") || own.length === 1 ? own.slice(-1) : []) {
-      add(group, "circle", {cx: p.x, cy: p.y, r: has("best") ? 5.5 : chart.series.length > 200 ? 2.5 : 4, class: p.beyond ? "beyond" : ""});
+      add(group, "circle", {cx: p.x, cy: p.y, r: has("best") ? 5.5 : dense ? 2.2 : 4, class: p.beyond ? "beyond" : ""});
       if (p.beyond) legend.set("off the scale", "beyond");
     }
     legend.set(series.name, series.style);
