@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rayjobs.models.layers.attention import attend
+from rayjobs.models.layers.recurrent import GRU
 from rayjobs.models.limu.settings import ClassifierSettings, EncoderSettings
 
 EPS = 1e-12
@@ -87,8 +88,8 @@ class Classifier(nn.Module):
     def __init__(self, features: int, classes: int, settings: ClassifierSettings) -> None:
         super().__init__()
         self.standardize = nn.BatchNorm1d(features, affine=False) if settings.standardize else nn.Identity()
-        self.wide = nn.GRU(features, 20, 2, batch_first=True)
-        self.narrow = nn.GRU(20, 10, batch_first=True)
+        self.wide = GRU(features, 20, 2, batch_first=True)
+        self.narrow = GRU(20, 10, batch_first=True)
         self.dropout = nn.Dropout(settings.dropout)
         self.output = nn.Linear(10, classes)
 

@@ -67,7 +67,15 @@ class Limu(Task[config.Settings, config.Source]):
         return source.train if split in drawn_shares(self.settings, source) else super().paths(source, split)
 
     def reader(self, files: Files, source: config.Source, split: Split) -> Windows:
-        return Windows(files, self.settings, source, split)
+        trained = None
+        if self.state and split in drawn_shares(self.settings, source):
+            if self.state["split"] != self._split():
+                raise UserError("task.split differs from the run's, so its held-out data would hold training windows.")
+            trained = None if source.limit else self.state["trained_on"].get(source.name, {}).get("windows")
+        return Windows(files, self.settings, source, split, trained)
+
+    def _split(self) -> dict[str, Any]:
+        return {f"split.{name}": value for name, value in self.settings.split}
 
     def encoding(self) -> Any:
         # Giving a source its own valid or test files changes what is left to train on.
@@ -77,6 +85,7 @@ class Limu(Task[config.Settings, config.Source]):
 
     def survey(self, block: Block[config.Source]) -> Counter[Any]:
         counts = Counter[Any](("subject", row["subject"]) for row in block.rows if row["subject"])
+        counts["windows",] = len(block.rows)
         counts["digest",] = sum(_fingerprint(row["signal"]) for row in block.rows)
         if not self.pretraining:
             counts.update(("piece", each.name, each.ticket) for each in labelled_pieces(block, self.settings))
@@ -88,9 +97,10 @@ class Limu(Task[config.Settings, config.Source]):
             "normalization": NORMALIZATION,
             "shape": settings.model_dump(include={"channels", "rate", "window"})
             | {f"encoder.{name}": value for name, value in settings.encoder},
-            "split": {f"split.{name}": value for name, value in settings.split},
+            "split": self._split(),
             "trained_on": {
                 source: {
+                    "windows": found["windows",],
                     "digest": f"{found['digest',]:x}",
                     "subjects": sorted(k[1] for k in found if k[0] == "subject"),
                 }

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -51,8 +52,12 @@ class Windows(Reader):
     `labels` has one entry for each of equal parts of the window: "" where there is none, and None where it changes.
     """
 
-    def __init__(self, files: Files, settings: Settings, source: Source, split: Split) -> None:
+    def __init__(
+        self, files: Files, settings: Settings, source: Source, split: Split, trained: int | None = None
+    ) -> None:
         self.settings, self.source, self.split = settings, source, split
+        self.trained = trained
+        """How many windows a finished run trained on. Any other number would mean that the split has moved."""
         self.key = f"sources.{source.name}"
         self.arrays: Arrays | None = None
         if files.has_sides:
@@ -88,7 +93,8 @@ class Windows(Reader):
                 yield line, item
 
     def _drawn(self, pieces: list[Chosen]) -> list[Chosen]:
-        by, groups = self.settings.split.by, []
+        by = self.settings.split.by
+        groups: list[tuple[Any, int, int]] = []
         for piece in pieces:
             items = self._items(piece)
             rows = [(line, row) for line, row in items if isinstance(row, dict)]
@@ -108,7 +114,13 @@ class Windows(Reader):
                 f"{self.key}.train has only {len(names)} {by}(s) to share among train, {', '.join(self.shares)}. "
                 "Add more, set task.split.test=0, or change task.split.by."
             )
-        ours = {names[index] for index in deal(len(names), self.shares, self.settings.split.seed)[self.split]}
+        dealt = deal(len(names), self.shares, self.settings.split.seed)
+        ours, training = ({names[index] for index in dealt[split]} for split in (self.split, "train"))
+        if self.trained not in (None, sum(group in training for group, _, _ in groups)):
+            raise UserError(
+                f"{self.key}.train has changed since the run, so a split drawn from it could hold training windows. "
+                f"Restore the files, or name others in {self.key}.{self.split}."
+            )
         windows: list[set[int]] = [set() for _ in pieces]
         for group, place, number in groups:
             if group in ours:

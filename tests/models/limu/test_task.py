@@ -1,4 +1,3 @@
-import json
 from collections import Counter
 from pathlib import Path
 
@@ -7,13 +6,13 @@ import pytest
 import torch
 
 import rayjobs
-from rayjobs import workloads
 from rayjobs.config.loading import load_config
 from rayjobs.data.randomness import key_of
 from rayjobs.errors import UserError
 from rayjobs.models.limu.labels import class_names, class_scores, last_tickets
 from rayjobs.models.limu.settings import LabelSettings, MaskSettings, Source
 from rayjobs.models.limu.task import NORMALIZATION, masked, normalize
+from tests.support import assert_same_weights, history
 
 REPO = Path(__file__).parents[3]
 DATA = REPO.parent / "shared/data"
@@ -21,24 +20,19 @@ FROZEN = ["task.mode=frozen", "train.steps=6"]
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("limu")
-    workloads.write_starter("limu", folder)
-    return folder
+def project(starter):
+    return starter("limu")
 
 
 def train(config, out, *overrides):
     return rayjobs.train(config, ["resources.cpus=1", *overrides], out=out, in_process=True)
 
 
-def history(run):
-    return [json.loads(line) | {"seconds": 0} for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
 @pytest.fixture(scope="module")
-def encoder(project):
-    train(project / "pretrain.yaml", project / "encoder", "train.steps=60", "train.eval_every=30")
-    return project / "encoder"
+def encoder(project, tmp_path_factory):
+    out = tmp_path_factory.mktemp("encoder")
+    train(project / "pretrain.yaml", out, "train.steps=60", "train.eval_every=30")
+    return out
 
 
 def test_normalisation_follows_the_paper():
@@ -135,6 +129,13 @@ def test_a_classifier_that_could_mislead_is_refused(project, encoder, tmp_path, 
         train(project / "train.yaml", tmp_path, *FROZEN, f"init_from={encoder}", override.format(project=project))
 
 
+def test_evaluation_refuses_a_split_that_has_moved(project, encoder):
+    with pytest.raises(UserError, match=r"task\.split differs"):
+        rayjobs.load(encoder, ["task.split.seed=1"]).evaluate("test")
+    with pytest.raises(UserError, match="has changed since the run"):
+        rayjobs.load(encoder, [f"sources.people.train={project}/recordings/person-[1-8].csv"]).evaluate("test")
+
+
 def test_transfer_allows_other_data(project, encoder, tmp_path):
     overrides = [*FROZEN, f"init_from={encoder}", "task.split.seed=1", "task.transfer=true"]
     assert train(project / "train.yaml", tmp_path, *overrides)["status"] == "finished"
@@ -157,8 +158,7 @@ def test_resume_is_exact(project, encoder, tmp_path, mode):
     overrides += [f"init_from={encoder}"] * (mode == "frozen")
     for out, steps in ("whole", 9), ("resumed", 3), ("resumed", 9):
         train(project / "train.yaml", tmp_path / out, *overrides, f"train.steps={steps}")
-    whole, resumed = (rayjobs.load(tmp_path / out, checkpoint="last").model for out in ("whole", "resumed"))
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+    assert_same_weights(tmp_path / "resumed", tmp_path / "whole")
     assert history(tmp_path / "resumed") == history(tmp_path / "whole")
 
 
