@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,30 +35,32 @@ def write_corpus(file: Path, tokens: int = 140_000) -> None:
     file.write_text("".join(" ".join(f"w{word}" for word in line) + "\n" for line in lines))
 
 
+def lstm_config(folder: Path) -> dict[str, Any]:
+    write_corpus(folder / "train.txt")
+    return {
+        "task": {"type": "lm", "width": WIDTH, "layers": 2, "dropout": DROPOUT, "window": 35},
+        "sources": {"text": {"train": f"{folder}/train.txt"}},
+        "batch": {"size": 700, "unit": "tokens"},
+        "optimizer": {"type": "adam", "lr": 1e-3, "clip": 0.25},
+        "train": {"steps": 100_000},
+    }
+
+
 def rows() -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        write_corpus(Path(folder, "train.txt"))
-        config = {
-            "task": {"type": "lm", "width": WIDTH, "layers": 2, "dropout": DROPOUT, "window": 35},
-            "sources": {"text": {"train": f"{folder}/train.txt"}},
-            "batch": {"size": 700, "unit": "tokens"},
-            "optimizer": {"type": "adam", "lr": 1e-3, "clip": 0.25},
-            "train": {"steps": 100_000},
-        }
-        with engine_for(config) as engine:
-            device = engine.group.device
-            model = PlainModel(len(engine.task.state["uses"])).to(device)
-            optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-            batches = [
-                (batch["inputs"], batch["targets"].view(20, 35).T.flatten()) for batch, _ in next_batches(engine, STEPS)
-            ]
+    with tempfile.TemporaryDirectory() as folder, engine_for(lstm_config(Path(folder))) as engine:
+        device = engine.group.device
+        model = PlainModel(len(engine.task.state["uses"])).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+        batches = [
+            (batch["inputs"], batch["targets"].view(20, 35).T.flatten()) for batch, _ in next_batches(engine, STEPS)
+        ]
 
-            def plain() -> None:
-                for inputs, targets in batches:
-                    optimizer.zero_grad()
-                    nn.functional.cross_entropy(model(inputs.to(device)).flatten(0, 1), targets.to(device)).backward()
-                    nn.utils.clip_grad_norm_(model.parameters(), 0.25)
-                    optimizer.step()
+        def plain() -> None:
+            for inputs, targets in batches:
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(inputs.to(device)).flatten(0, 1), targets.to(device)).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.25)
+                optimizer.step()
 
-            ours, theirs = race(lambda: run_steps(engine, STEPS), plain, rounds=7)
+        ours, theirs = race(lambda: run_steps(engine, STEPS), plain, rounds=7)
     return [Row("training, 2x200 LSTM", "tokens/s", 700 * STEPS / ours, 700 * STEPS / theirs)]

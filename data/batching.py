@@ -18,6 +18,16 @@ def cut(lengths: np.ndarray, size: int, unit: str) -> np.ndarray:
     return np.array(bounds)
 
 
+def cut_into(lengths: np.ndarray, size: int, count: int) -> np.ndarray:
+    """The bounds of exactly `count` token batches, stretching `size` only as far as that takes."""
+    while len(bounds := cut(lengths, size, "tokens")) - 1 > count:
+        size += max(size // 32, 1)
+    while len(bounds) - 1 < count:
+        largest = np.argmax(np.diff(bounds))
+        bounds = np.insert(bounds, largest + 1, (bounds[largest] + bounds[largest + 1]) // 2)
+    return bounds
+
+
 def by_length(lengths: Sequence[int] | np.ndarray, size: int, unit: str = "tokens") -> list[np.ndarray]:
     """The indices of records in batches of like length, for evaluation and prediction."""
     order = np.argsort(lengths, kind="stable")

@@ -43,7 +43,7 @@ class Block(Generic[SourceT]):
     split: Split
     rows: list[Row]
     lines: list[int] = field(default_factory=list)
-    piece: Piece = Piece("records", 0)
+    piece: Piece = field(default_factory=lambda: Piece("records", 0))
     notes: Notes = field(default_factory=Notes)
 
     def __post_init__(self) -> None:

@@ -1,7 +1,10 @@
 """The records of one worker's lanes, from memory or from blocks fetched ahead of need."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from itertools import islice
+from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +12,7 @@ import pyarrow as pa
 from rayjobs.data.ordering import Slice
 from rayjobs.data.planner import Deal, Planner
 from rayjobs.data.records import Records
-from rayjobs.data.store import BlockRef, load_whole
+from rayjobs.data.store import BlockRef, in_file_order
 
 LEG_BLOCKS = 256
 LEG_STEPS = 5_000
@@ -17,14 +20,28 @@ LEG_STEPS = 5_000
 Fetch = Callable[[Sequence[BlockRef]], Iterator[pa.Table]]
 """Yields the given blocks in order, reading ahead if it can."""
 
+T = TypeVar("T")
+
 
 def fetch_here(refs: Sequence[BlockRef]) -> Iterator[pa.Table]:
     return map(BlockRef.read, refs)
 
 
-def _blocks_of(part: Slice) -> np.ndarray:
-    """Each row's block, by its place in the pool."""
-    return np.searchsorted(part.pool.block_starts, part.rows, side="right") - 1
+class _Held(Generic[T]):
+    """Something per strand, kept for as long as its pool may still be dealt from."""
+
+    def __init__(self) -> None:
+        self.strands: dict[tuple[str, tuple[int, int], int], T] = {}
+
+    def get(self, source: str, part: Slice, make: Callable[[], T]) -> T:
+        assert part.strand
+        key = source, part.pool, part.strand.number
+        if key not in self.strands:
+            # A step may span two pools, in either order of lanes, so the one before is kept too.
+            pools = sorted({pool for name, pool, _ in self.strands if name == source and pool < part.pool})
+            self.strands = {at: each for at, each in self.strands.items() if at[0] != source or at[1] not in pools[:-1]}
+            self.strands[key] = make()
+        return self.strands[key]
 
 
 class Feed:
@@ -32,55 +49,44 @@ class Feed:
 
     def __init__(self, planner: Planner, lanes: range, last_step: int, fetch: Fetch) -> None:
         self.orders = planner.orders
-        self.pools: dict[str, tuple[int, int]] = {}
-        self.held: dict[str, dict[int, Records]] = {}
-        """Per source, the blocks of its current pool that were needed so far."""
-        self.arriving = self._stream(planner.fork(), lanes, last_step, fetch)
+        self.held = _Held[tuple[Records, np.ndarray, list[np.ndarray]]]()
+        self.served = Counter[str]()
+        """The `examples` and `tokens` served since it was last cleared."""
+        self._arriving = self._stream(planner.fork(), lanes, last_step, fetch)
 
     def records(self, deal: Deal) -> Records | None:
-        if deal.slice is None or not len(rows := deal.slice.rows):
+        order, part = self.orders[deal.source], deal.slice
+        if part is None:
             return None
-        order, pool = self.orders[deal.source], deal.slice.pool
-        if not order.streamed:
-            return load_whole(order.store)[0].take(rows)
-        if self.pools.get(deal.source) != pool.key:
-            self.pools[deal.source], self.held[deal.source] = pool.key, {}
-        held, blocks = self.held[deal.source], _blocks_of(deal.slice)
-        parts = []
-        for block in np.unique(blocks).tolist():
-            if block not in held:
-                held[block] = next(self.arriving)
-            parts.append(held[block].take(rows[blocks == block] - pool.block_starts[block]))
-        return Records.concat(parts)
+        if strand := part.strand:
+
+            def load() -> tuple[Records, np.ndarray, list[np.ndarray]]:
+                records, lengths = in_file_order(islice(self._arriving, len(strand.blocks)))
+                return records, lengths, order.cut_strand(strand, lengths)
+
+            records, lengths, slices = self.held.get(deal.source, part, load)
+            rows = slices[part.turn]
+        else:
+            assert part.rows is not None
+            (records, lengths), rows = order.whole, part.rows
+        self.served.update(examples=len(rows), tokens=int(lengths[rows].sum()))
+        return records.take(rows) if len(rows) else None
 
     def close(self) -> None:
-        self.arriving.close()
+        self._arriving.close()
 
-    def _stream(self, ahead: Planner, lanes: range, last_step: int, fetch: Fetch) -> Generator[Records, None, None]:
-        """Blocks in the order in which `records` first needs them, planned a leg at a time."""
-        needs = self._needs(ahead, lanes, last_step)
-        while steps := list(_leg(needs)):
-            if refs := [ref for step in steps for ref in step]:
-                yield from map(BlockRef.records, refs, fetch(refs))
-
-    def _needs(self, ahead: Planner, lanes: range, last_step: int) -> Iterator[list[BlockRef]]:
-        seen: dict[str, tuple[tuple[int, int], set[int]]] = {}
+    def _stream(
+        self, ahead: Planner, lanes: range, last_step: int, fetch: Fetch
+    ) -> Generator[tuple[BlockRef, pa.Table], None, None]:
+        """Blocks in the order in which `records` needs them, planned and fetched a leg at a time."""
+        held = _Held[None]()
         while ahead.position.step < last_step:
-            refs = []
-            for source, part in ahead.next_step()[lanes.start : lanes.stop]:
-                if part is None or not self.orders[source].streamed:
-                    continue
-                if source not in seen or seen[source][0] != part.pool.key:
-                    seen[source] = part.pool.key, set()
-                new = [block for block in np.unique(_blocks_of(part)).tolist() if block not in seen[source][1]]
-                seen[source][1].update(new)
-                refs += [self.orders[source].store.block(int(part.pool.blocks[block])) for block in new]
-            yield refs
-
-
-def _leg(needs: Iterator[list[BlockRef]]) -> Iterator[list[BlockRef]]:
-    blocks = 0
-    for refs in islice(needs, LEG_STEPS):
-        yield refs
-        if (blocks := blocks + len(refs)) >= LEG_BLOCKS:
-            return
+            refs: list[BlockRef] = []
+            leg_end = min(ahead.position.step + LEG_STEPS, last_step)
+            while ahead.position.step < leg_end and len(refs) < LEG_BLOCKS:
+                for source, part in ahead.next_step()[lanes.start : lanes.stop]:
+                    if part and part.strand:
+                        blocks = map(self.orders[source].store.block, part.strand.blocks)
+                        held.get(source, part, partial(refs.extend, blocks))
+            if refs:
+                yield from zip(refs, fetch(refs), strict=True)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from pyarrow import fs
 
-from rayjobs import storage
+from rayjobs import storage, uploads
 from rayjobs.errors import UserError, suggest
 
 
@@ -79,4 +79,6 @@ def expand(path: str, key: str) -> list[str]:
     )
     hint = suggest(name, beside) if name not in beside else ""
     remedy = hint if hint.startswith("Did") else "Paths in a config are relative to its `root`."
+    if uploads.is_uploaded(path):
+        remedy = "It did not travel with the job: `ray job submit` leaves out what .gitignore names. Put corpora in a shared folder or a bucket, and set root to that."
     raise UserError(f"{key}: no file at {path}. {remedy}")

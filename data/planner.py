@@ -31,6 +31,7 @@ class Position:
     batches: dict[str, int]
     examples: int = 0
     tokens: int = 0
+    """These two are added up by the engine, since each worker knows only its own lanes'."""
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Position":
@@ -72,8 +73,6 @@ class Planner:
             slices, position.cursors[source] = self.orders[source].take(position.cursors[source], lanes)
             deals += [Deal(source, each) for each in slices] + [Deal(source, None)] * (lanes - len(slices))
             position.batches[source] += lanes
-            position.examples += sum(len(each.rows) for each in slices)
-            position.tokens += sum(each.tokens for each in slices)
         position.step += 1
         return deals
 

@@ -42,11 +42,6 @@ class BlockRef:
         with storage.open_file(self.path) as file:
             return pa.Table.from_batches([pa.ipc.open_file(file).get_batch(self.index)])
 
-    def lengths(self) -> np.ndarray:
-        with storage.open_file(self.path) as file:
-            only_lengths = pa.ipc.IpcReadOptions(included_fields=[0], use_threads=False)
-            return pa.ipc.open_file(file, options=only_lengths).get_batch(self.index)[LENGTH].to_numpy()
-
     def records(self, table: pa.Table) -> Records:
         return Records(table.drop_columns([LENGTH, NUMBER]), table[NUMBER].to_numpy() + self.first_number)
 
@@ -103,6 +98,17 @@ class Store:
     @property
     def blocks(self) -> int:
         return int(self._starts[-1, 0])
+
+    def sizes(self, blocks: np.ndarray) -> tuple[int, float]:
+        """The records in some blocks, and their tokens going by each shard's mean."""
+        records, tokens = 0, 0.0
+        for block, at in zip(
+            blocks.tolist(), np.searchsorted(self._starts[:, 0], blocks, side="right") - 1, strict=True
+        ):
+            shard = self.shards[at]
+            count = min(shard.block_records, shard.records - (block - int(self._starts[at, 0])) * shard.block_records)
+            records, tokens = records + count, tokens + count * shard.tokens / shard.records
+        return records, tokens
 
     def block(self, number: int) -> BlockRef:
         shard = int(np.searchsorted(self._starts[:, 0], number, side="right")) - 1

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from rayjobs.errors import RunFailed, Stopped, UserError
+from rayjobs.errors import RunFailed, Stopped, UserError, users_frames
 
 app = typer.Typer(
     help="Train and tune PyTorch models on Ray.",
@@ -131,6 +131,25 @@ def export(
     print(f"Wrote the weights of step {model.step:,} to {folder}.", file=sys.stderr)
 
 
+@app.command()
+def status(run: Run, as_json: AsJson = False) -> None:
+    """Show a run's or a sweep's step, time left, best so far, restarts and last error."""
+    from rayjobs.status import as_text, status_of
+
+    found = status_of(run)
+    print(json.dumps(found) if as_json else as_text(found))
+
+
+@app.command()
+def report(
+    run: Run, to: Annotated[str | None, typer.Option(metavar="FILE", help="By default, report.html in RUN.")] = None
+) -> None:
+    """Write one HTML page that works offline, and print its path."""
+    from rayjobs.report.page import write_report
+
+    print(write_report(run, to))
+
+
 def main() -> None:
     try:
         app(prog_name="rayjobs")
@@ -143,3 +162,8 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        if users_frames(error):  # raised by the task's own code, so its traceback helps
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from rich.console import Console
@@ -37,7 +38,9 @@ def duration(seconds: float) -> str:
 
 def short(path: str) -> str:
     """A path as the user would type it."""
-    return path if is_uri(path) or (relative := os.path.relpath(path)).startswith("..") else relative
+    with suppress(FileNotFoundError):  # Ray replaces a job's folder when another node of this machine unpacks it
+        return path if is_uri(path) or (relative := os.path.relpath(path)).startswith("..") else relative
+    return path
 
 
 def table(rows: Iterable[Sequence[Any]]) -> str:

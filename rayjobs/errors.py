@@ -1,9 +1,11 @@
 """The errors that the command line prints without a traceback."""
 
 import os
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from types import TracebackType
 
 
 class UserError(Exception):
@@ -33,10 +35,23 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"Valid names: {', '.join(names) or 'none'}."
 
 
+def users_frames(error: BaseException) -> TracebackType | None:
+    """A traceback from the first frame that is neither ours nor a library's: the task's code."""
+    frames = error.__traceback__
+    others = (
+        os.path.dirname(__file__) + os.sep,
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+        "<",
+        "pyarrow/",
+    )
+    while frames and (
+        frames.tb_frame.f_code.co_filename.startswith(others) or frames.tb_frame.f_code.co_name == "<module>"
+    ):
+        frames = frames.tb_next
+    return frames
+
+
 def users_traceback(error: BaseException) -> str:
     """A bug's traceback, without the frames of ours that lead up to the task's code."""
-    frames = error.__traceback__
-    ours = os.path.dirname(__file__) + os.sep
-    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
+    return "".join(traceback.format_exception(type(error), error, users_frames(error) or error.__traceback__)).rstrip()

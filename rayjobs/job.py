@@ -2,13 +2,13 @@
 
 import math
 import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from rayjobs import runs, storage
 from rayjobs.config.schema import Config
+from rayjobs.data.curves import peak_of
 from rayjobs.data.ordering import Order
 from rayjobs.data.planner import Planner
 from rayjobs.data.randomness import key_of
@@ -28,14 +28,14 @@ class Job:
     parent: str | None = None
     """The checkpoint that `init_from` means."""
 
-    def check_visible(self) -> None:
+    def check_visible(self, node: str) -> None:
         """Every worker checks this before step 1, so that storage which is not shared never costs any training."""
         needed = [("--out", f"{self.out}/{runs.EXPERIMENT}")]
         needed += [("cache", f"{store.folder}/{MANIFEST}") for store in self.train.values() if store.shards]
         for setting, path in needed:
             if not storage.exists(path):
                 remedy = f"Set {setting} to a folder that all nodes share, or to a bucket URI"
-                raise UserError(f"node {socket.gethostname()} cannot see {os.path.dirname(path)}. {remedy}.")
+                raise UserError(f"node {node} cannot see {os.path.dirname(path)}. {remedy}.")
 
 
 @dataclass(frozen=True)
@@ -69,16 +69,13 @@ Host = Callable[[Job, Instruction], Report]
 
 
 def make_planner(config: Config, stores: dict[str, Store]) -> Planner:
-    orders = {
-        name: Order(
-            stores[name],
-            config.batch.overlaid(source.batch),
-            key_of(config.seed, "order", name),
-            config.data.memory_mb * 2**20,
-        )
-        for name, source in config.sources.items()
-    }
-    return Planner(orders, {name: source.ratio for name, source in config.sources.items()}, config.batch.lanes)
+    ratios = {name: source.ratio for name, source in config.sources.items()}
+    orders = {}
+    for name, source in config.sources.items():
+        batch, key = config.batch.overlaid(source.batch), key_of(config.seed, "order", name)
+        share = peak_of(source.ratio) / sum(map(peak_of, ratios.values()))
+        orders[name] = Order(stores[name], batch, key, config.data.memory_mb * 2**20, share)
+    return Planner(orders, ratios, config.batch.lanes)
 
 
 def run_length(config: Config, stores: dict[str, Store]) -> int:

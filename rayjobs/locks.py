@@ -11,7 +11,7 @@ from rayjobs import storage
 from rayjobs.errors import RunFailed, UserError
 from rayjobs.settings import is_uri
 
-RENEW_SECONDS = 3.0
+RENEW_SECONDS = 2.0
 
 
 class Lock:
@@ -23,7 +23,7 @@ class Lock:
         self._owner = uuid.uuid4().hex
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
-        deadline = time.monotonic() + wait
+        deadline = time.monotonic() + max(wait, 0.25)  # `status` holds it for an instant
         while not (self._lease() if is_uri(path) else self._flock()):
             if time.monotonic() >= deadline:
                 raise UserError(

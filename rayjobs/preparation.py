@@ -123,7 +123,7 @@ class Preparation:
         self.task.state = state
         stores, state_key = {}, _key(state)
         for name, source in self.config.sources.items():
-            if (dataset := self.task.dataset(source, split)) is not None:
+            if (dataset := self.task.opened_dataset(source, split)) is not None:
                 if source.holdout or source.limit:
                     raise UserError(f"sources.{name}: holdout and limit act on files. Use torch's Subset on a Dataset.")
                 store = Store("", len(dataset))

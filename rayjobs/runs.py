@@ -12,10 +12,9 @@ from rayjobs.config.schema import Config
 from rayjobs.errors import UserError
 from rayjobs.settings import is_uri
 
-CONFIG, SUMMARY, EXPERIMENT = "config.yaml", "summary.json", "experiment.json"
+CONFIG, SUMMARY, EXPERIMENT, TRIAL = "config.yaml", "summary.json", "experiment.json", "trial.json"
 _FREE = ("resources.", "search.", "root.", "cache.", "task.type.", "train.steps.", "train.epochs.")
 _FREE += ("train.log_every.", "train.save_every.", "train.keep.", "train.trace.")
-_LEFT_BY_A_START = (".", "logs", "trial.json")
 
 
 def read_summary(folder: str) -> dict[str, Any]:
@@ -51,7 +50,8 @@ def read_experiment(folder: str) -> dict[str, Any] | None:
     try:
         return storage.read_json(f"{folder}/{EXPERIMENT}")
     except FileNotFoundError:
-        if any(not name.startswith(_LEFT_BY_A_START) for name in storage.listing(folder)):
+        names = storage.listing(folder)
+        if TRIAL not in names and any(name != "logs" and not name.startswith(".") for name in names):
             raise UserError(
                 f"{folder} holds files that are not a rayjobs run's. Choose a new or empty --out."
             ) from None
@@ -67,25 +67,12 @@ def read_state(folder: str) -> dict[str, Any]:
     return experiment["state"]
 
 
-def refuse_changes(folder: str, before: dict[str, Any], now: dict[str, Any]) -> None:
-    """Keys that only one side has are skipped: a new release may add settings, and whole sections have their own key."""
-    changed = [f"  {key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]]
-    open_ended = ("curriculum.", "optimizer.", "train.metric", "search.", "sources.", "task.heads.")
-    changed += [
-        f"  {key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
-        for key in sorted(before.keys() ^ now.keys())
-        if key.startswith(open_ended)
-    ]
-    if changed:
-        raise UserError(
-            "\n".join(
-                [
-                    f"{folder} was started as a different experiment:",
-                    *changed[:12],
-                    "Undo the change to resume it, or choose another --out.",
-                ]
-            )
-        )
+def refuse_changes(folder: str, before: dict[str, Any], now: dict[str, Any], free: tuple[str, ...] = ()) -> None:
+    keys = [key for key in before | now if not key.startswith(free) and before.get(key) != now.get(key)]
+    changes = [f"  {key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}" for key in keys]
+    if changes:
+        remedy = "Undo the change to resume it, or choose another --out."
+        raise UserError("\n".join([f"{folder} was started as a different experiment:", *changes[:12], remedy]))
 
 
 def write_config(folder: str, config: Config, name: str = CONFIG) -> None:

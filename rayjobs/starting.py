@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from rayjobs import checkpoints, runs, storage
+from rayjobs import checkpoints, runs, storage, uploads
 from rayjobs.config.schema import Config
 from rayjobs.data.portions import Mapper
 from rayjobs.data.store import Store
@@ -24,7 +24,7 @@ Prepared = tuple[dict[str, Any], dict[str, Store], dict[str, Store]]
 
 def cache_folder(config: Config, shared_with: str | None = None) -> str:
     """Where prepared data goes. Workers on other machines can only see what lies beside the output."""
-    return config.cache or f"{os.path.dirname(shared_with) if shared_with else config.folder}/.rayjobs"
+    return uploads.lasting(config.cache or f"{os.path.dirname(shared_with) if shared_with else config.folder}/.rayjobs")
 
 
 def checked_preparation(config: Config, cache: str) -> Preparation:
@@ -43,10 +43,17 @@ def checked_preparation(config: Config, cache: str) -> Preparation:
 def prepare(preparation: Preparation, mapper: Mapper, state: dict[str, Any] | None = None) -> Prepared:
     if max(preparation.raw_bytes("train"), preparation.raw_bytes("valid")) > IN_DRIVER_BYTES:
         preparation.mapper = mapper
-    if state is None:
-        parent = preparation.config.init_from.run
-        state = preparation.fit(runs.read_state(runs.locate(parent).run) if parent else None)
-    return state, preparation.stores("train", state), preparation.stores("valid", state)
+    parent = preparation.config.init_from.run
+    inherited = runs.read_state(runs.locate(parent).run) if parent and state is None else None
+    try:
+        state = preparation.fit(inherited) if state is None else state
+        return state, preparation.stores("train", state), preparation.stores("valid", state)
+    except OSError as error:
+        if preparation.cache not in str(error):
+            raise
+        raise UserError(
+            f"cannot write to {preparation.cache}: {error.strerror or error}. Set cache to another folder."
+        ) from None
 
 
 def resumable_state(config: Config, out: str) -> dict[str, Any] | None:
@@ -56,7 +63,9 @@ def resumable_state(config: Config, out: str) -> dict[str, Any] | None:
         raise UserError(f"{out} holds a sweep. Resume it with `rayjobs tune`, or choose another --out.")
     if not experiment or not (checkpoints.published(out) or runs.read_summary(out).get("checkpoint")):
         return None
-    runs.refuse_changes(out, experiment["settings"], runs.settings_of(config))
+    # Until something has been scored, the score may still be chosen.
+    free = () if runs.read_summary(out).get("best") else ("train.metric", "train.mode")
+    runs.refuse_changes(out, experiment["settings"], runs.settings_of(config), free)
     return experiment["state"]
 
 
@@ -95,10 +104,28 @@ def open_run(config: Config, out: str, prepared: Prepared, *, resuming: bool) ->
     # Through JSON, as a later resume will read them.
     settings = json.loads(json.dumps(runs.settings_of(config)))
     storage.write_json(
-        f"{out}/{runs.EXPERIMENT}", {"settings": settings, "data": data_of(prepared), "steps": steps, "state": state}
+        f"{out}/{runs.EXPERIMENT}",
+        {
+            "settings": settings,
+            "data": data_of(prepared),
+            "steps": steps,
+            "valid": {name: os.path.basename(store.folder) for name, store in valid.items()},
+            "state": state,
+        },
     )
     runs.write_config(out, config)
     runs.mark_as_mine(out)
     blank = {"step": 0, "best": None, "sources": {}, "restarts": 0}
-    runs.update_summary(out, blank | runs.read_summary(out) | {"status": "running", "steps": steps, "error": None})
+    runs.update_summary(
+        out,
+        blank
+        | runs.read_summary(out)
+        | {
+            "status": "running",
+            "steps": steps,
+            "error": None,
+            "stuck": None,
+            "resources": config.resources.model_dump(mode="json"),
+        },
+    )
     return Job(config, out, train, valid, steps, parent), notices

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from rayjobs import settings
+from rayjobs import seeding, settings
 from rayjobs.data import sources
 from rayjobs.data.blocks import Block, SourceT
 from rayjobs.data.files import Files
@@ -94,6 +94,7 @@ class Task(Generic[SettingsT, SourceT]):
         self.sources = sources
         self.state: dict[str, Any] = {}
         """What `fit` returned. It is set before `encode` or anything later is called, and kept with the weights."""
+        self._datasets: dict[tuple[str, Split], Any] = {}
 
     # Preparing records
 
@@ -107,6 +108,13 @@ class Task(Generic[SettingsT, SourceT]):
     def dataset(self, source: SourceT, split: Split) -> Any:
         """A map-style `torch` Dataset to use in place of files and `encode`, or None."""
         return None
+
+    def opened_dataset(self, source: SourceT, split: Split) -> Any:
+        """`dataset`, made once and always under one seed, so that a random split is the same in every process."""
+        if (source.name, split) not in self._datasets:
+            with seeding.aside(0):
+                self._datasets[source.name, split] = self.dataset(source, split)
+        return self._datasets[source.name, split]
 
     def encoding(self) -> Any:
         """The settings that reading, fitting and encoding depend on. Runs that agree on them share prepared data."""
@@ -159,7 +167,7 @@ class Task(Generic[SettingsT, SourceT]):
     def collate(self, records: Records, lane: Lane[SourceT]) -> Any:
         """A batch from one or more records. Tensors in it, also within dicts, lists and tuples, go to the device."""
         if not records.table.num_columns:
-            dataset = self.dataset(lane.source, lane.split)
+            dataset = self.opened_dataset(lane.source, lane.split)
             return default_collate([dataset[number] for number in records.numbers.tolist()])
         batch: dict[str, Any] = {}
         for column in records.table.schema:

@@ -15,13 +15,15 @@ from rayjobs.data.blocks import Block, Notes, good_rows, in_blocks
 from rayjobs.data.files import Files
 from rayjobs.data.readers.base import Item, Malformed, Piece, Skipped
 from rayjobs.data.sources import Source, Split
-from rayjobs.engine.device import autocast, compute_type, keep_freed_memory, local_device, seed_everything
+from rayjobs.data.store import Store
+from rayjobs.engine.device import autocast, compute_type, keep_freed_memory, local_device
 from rayjobs.engine.evaluation import Evaluator
 from rayjobs.engine.group import Group
 from rayjobs.engine.history import finite
 from rayjobs.engine.weights import deserialise, load_part
 from rayjobs.errors import UserError, suggest
 from rayjobs.preparation import Preparation
+from rayjobs.seeding import seed_everything
 
 
 class Trained:
@@ -30,6 +32,7 @@ class Trained:
     def __init__(self, located: runs.Located, overrides: Overrides = ()) -> None:
         self.config = located.config(overrides)
         self.checkpoint = Checkpoint.open(located.checkpoint)
+        self._validated_on = {} if overrides else (runs.read_experiment(located.run) or {}).get("valid", {})
         self.task = workloads.make_task(self.config, runs.read_state(located.run))
         self.device = local_device(None)
         self.model = self.task.build_model()
@@ -42,19 +45,19 @@ class Trained:
         return int(self.checkpoint.contents["progress"]["step"])
 
     def evaluate(self, split: Split = "valid") -> dict[str, Any]:
-        """The metrics on `valid` or `test`, whose records are prepared if they are not in the cache."""
-        cache = self.config.cache
+        """The metrics on `valid` or `test`. Nothing is written to the run or its cache, which may be someone else's."""
         with tempfile.TemporaryDirectory() as scratch:
-            usable = cache and storage.exists(cache) and ("://" in cache or os.access(cache, os.W_OK))
-            stores = Preparation(self.config, cache if cache and usable else scratch).stores(split, self.task.state)
+            # The run's own records, where the cache still has them: a job's data files may be out of reach.
+            cached = {name: Store.open(f"{self.config.cache}/{folder}") for name, folder in self._validated_on.items()}
+            stores = {name: store for name, store in cached.items() if store}
+            if split != "valid" or not stores or len(stores) < len(cached):
+                stores = Preparation(self.config, scratch).stores(split, self.task.state)
             if not stores:
-                raise UserError(
-                    f"no source has {split} records. Name some: sources.{self.config.main.name}.{split}=FILE"
-                )
+                example = f"sources.{self.config.main.name}.{split}=FILE"
+                raise UserError(f"no source has {split} records. Name some: {example}")
             evaluator = Evaluator(self.config, self.task, self.model, Group(self.device))
-            return finite(
-                evaluator.run(stores, split, self.step, self.checkpoint.contents["progress"]["phase"], final=True)
-            )
+            phase = self.checkpoint.contents["progress"]["phase"]
+            return finite(evaluator.run(stores, split, self.step, phase, final=True))
 
     def predict(
         self, records: str | os.PathLike[str] | Iterable[Mapping[str, Any] | str], source: str | None = None

@@ -2,19 +2,21 @@
 
 import os
 import shlex
+import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rayjobs import runs, storage
+from rayjobs import runs, storage, uploads
 from rayjobs.config.loading import ConfigLike, Overrides, load_config
 from rayjobs.config.schema import Config
 from rayjobs.display import Display, duration, number, short
 from rayjobs.errors import RunFailed, Stopped, UserError
-from rayjobs.hosts.cluster import Cluster, inside_job_upload
+from rayjobs.hosts.cluster import Cluster
 from rayjobs.job import Host, Instruction, Job, Report
 from rayjobs.locks import Lock
+from rayjobs.report.page import write_report
 from rayjobs.signals import StopRequest, stop_request
 
 if TYPE_CHECKING:
@@ -27,11 +29,7 @@ STRETCH_SECONDS = 0.5
 def output_folder(config: ConfigLike, out: str | os.PathLike[str] | None) -> str:
     if out is None:
         out = f"runs/{Path(config).stem if isinstance(config, str | os.PathLike) else 'run'}"
-    folder = storage.absolute(out)
-    if inside_job_upload(folder):
-        raise UserError(
-            f"{out} is inside Ray's temporary copy of the project, which is deleted after the job. Give --out a shared folder or a bucket URI."
-        )
+    folder = uploads.lasting(storage.absolute(out))
     if storage.info(folder).is_file:
         raise UserError(f"{folder} is a file. --out names a folder.")
     return folder
@@ -51,16 +49,18 @@ def owning(out: str, display: Display) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            display.record(f"{type(error).__name__}: {error}")
-            if (now := runs.read_summary(out)).get("status") == "running" and now != before:
-                stopped = isinstance(error, Stopped | KeyboardInterrupt)
-                try:
+            display.record("".join(traceback.format_exception(error)))
+            stopped = isinstance(error, Stopped | KeyboardInterrupt)
+            with suppress(OSError):  # the storage may be what failed
+                if (now := runs.read_summary(out)).get("status") == "running" and now != before:
                     runs.update_summary(
                         out, {"status": "stopped"} if stopped else {"status": "failed", "error": str(error)}
                     )
-                except OSError:  # the disk may be what failed
-                    raise error from None
             raise
+        finally:
+            with suppress(OSError, UserError):  # `rayjobs report` can try again
+                if runs.read_summary(out) != before:
+                    write_report(out)
 
 
 def resume_hint(command: str, config: ConfigLike, overrides: Overrides, out: str, *flags: str) -> str:
@@ -122,6 +122,8 @@ def train(
         stack.enter_context(owning(out, display))
         stack.enter_context(closing(cluster))
         state = starting.resumable_state(loaded, out)
+        if not in_process:
+            cluster.check(loaded)
         prepared = starting.prepare(preparation, map if in_process else cluster.map, state)
         describe_data(prepared, display)
         if not in_process:
@@ -184,6 +186,7 @@ def _conclude(job: Job, report: Report, stop: StopRequest, display: Display, hin
     if report.status == "failed":
         raise (UserError if report.users_error else RunFailed)(report.error)
     if report.status == "running":
+        runs.update_summary(job.out, {"status": "stopped"})  # now, since a SIGKILL may follow while Ray shuts down
         raise Stopped(
             stop.signal or 0, f"stopped at step {report.step:,}{', and saved' if report.step else ''}. {hint}"
         )

@@ -2,13 +2,14 @@
 
 import hashlib
 import importlib
-import importlib.util
 import os
 import sys
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from rayjobs import uploads
 from rayjobs.data.sources import Source
 from rayjobs.errors import UserError, suggest
 from rayjobs.settings import Settings
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 PACKAGE = Path(__file__).parent
 _given: dict[str, type["Task[Any, Any]"]] = {}
+_files: dict[str, ModuleType] = {}
 
 
 def built_in() -> list[str]:
@@ -37,23 +39,28 @@ def given_class(name: str) -> type["Task[Any, Any]"] | None:
 
 
 def _import_file(file: str) -> Any:
-    if not os.path.isfile(file):
-        raise UserError(f"there is no task file at {file}. Its path is relative to the config.")
-    source = Path(file).read_bytes()
+    try:
+        source = Path(file).read_bytes()
+    except OSError as error:
+        if uploads.is_uploaded(file) and file in _files:  # another node of this machine may be unpacking it anew
+            return _files[file]
+        raise UserError(
+            f"cannot read the task file {file}: {error.strerror}. Its path is relative to the config."
+        ) from None
     # Named by content, so it shadows no other module and an edited file is loaded again.
     name = f"rayjobs_task_{hashlib.sha256(file.encode() + source).hexdigest()[:16]}"
     if name not in sys.modules:
         if (folder := os.path.dirname(file)) not in sys.path:
             sys.path.insert(0, folder)  # as for a script, so that it can import its neighbours
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = file
         try:
             exec(compile(source, file, "exec"), module.__dict__)
         except BaseException:
             del sys.modules[name]
             raise
-    return sys.modules[name]
+    _files[file] = sys.modules[name]
+    return _files[file]
 
 
 def task_class(name: str) -> type["Task[Any, Any]"]:
@@ -63,7 +70,7 @@ def task_class(name: str) -> type["Task[Any, Any]"]:
         return _workload_module(name, "task").TASK
     home, _, class_name = name.rpartition(":")
     try:
-        module = _import_file(home) if home.endswith(".py") else importlib.import_module(home)
+        module = _import_file(uploads.on_this_node(home)) if home.endswith(".py") else importlib.import_module(home)
     except ModuleNotFoundError as error:
         if error.name != home.partition(".")[0] and error.name != home:
             raise

@@ -58,9 +58,7 @@ def gangs(ray_cluster):
             yield dict(zip(sizes, started, strict=True))
         finally:
             for gang in started:
-                gang.dismiss()
-            for gang in started:
-                gang.close(wait=True)
+                gang.close(patient=True)
 
     return start
 

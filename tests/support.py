@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import rayjobs
@@ -115,6 +116,12 @@ def assert_same_run(one, other):
     assert history(one) == history(other)
     assert trace(one) == trace(other)
     assert_same_weights(one, other)
+
+
+def assert_same_experiment(one, other):
+    assert trace(one) == trace(other)
+    assert_same_weights(one, other, tolerance=1e-5)
+    assert history(one) == [pytest.approx(line, rel=1e-5) for line in history(other)]
 
 
 def environment(cluster=None):

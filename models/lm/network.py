@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rayjobs.data.vocabulary import BOS, EOS, PAD, UNK
 from rayjobs.models.layers.decoding import sample
 from rayjobs.models.layers.dropout import Dropout
+from rayjobs.models.layers.recurrent import GRU, LSTM
 from rayjobs.models.lm.settings import Settings
 
 
@@ -17,7 +18,7 @@ class Direction(nn.Module):
     def __init__(self, settings: Settings, embedding: nn.Embedding, out: int) -> None:
         super().__init__()
         self.embedding = embedding
-        cell = nn.LSTM if settings.cell == "lstm" else nn.GRU
+        cell = LSTM if settings.cell == "lstm" else GRU
         # One module a layer, because cuDNN's own dropout keeps a state that a lane's seed would have to rebuild.
         sizes = [embedding.embedding_dim] + [settings.width] * (settings.layers - 1)
         self.layers = nn.ModuleList(cell(size, settings.width) for size in sizes)

@@ -160,7 +160,7 @@ class Resources(Settings):
     accelerator_type: str | None = None
     """A kind of GPU, by Ray's name for it."""
     restarts: NonNegativeInt = 10
-    """How often lost workers are replaced before the run fails."""
+    """How often lost workers are replaced, with no new checkpoint in between, before the run fails."""
     wait: Annotated[str, AfterValidator(_duration)] = "30m"
     """How long to wait for a cluster to grow or come free."""
 
@@ -216,6 +216,8 @@ class Config(Settings):
         least, most = self.resources.worker_range
         if least > most:
             return ("resources", "workers"), "the minimum comes first"
+        if most > 1 and 0 < (self.resources.gpus or 0) < 1:
+            return ("resources", "gpus"), "the workers of one run cannot share a GPU. Give each a whole one"
         if least > self.batch.lanes:
             remedy = f"Set batch.lanes={least} or more; batch.size stays the whole step's"
             return (

@@ -1,10 +1,8 @@
-"""Setting a process up to compute: device, threads, precision and seeds."""
+"""Setting a process up to compute: its device, precision and allocator."""
 
 import ctypes
 import platform
-import random
 
-import numpy as np
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -37,16 +35,3 @@ def compute_type(precision: str, device: torch.device) -> torch.dtype:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     reduced = dtype != torch.float32
     return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
-
-
-def seed_torch(key: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(key)  # torch.manual_seed visits every backend, which is slow
-    if device.type == "cuda":
-        torch.cuda.manual_seed(key)
-
-
-def seed_everything(key: int, device: torch.device) -> None:
-    """Also the global generators that a Dataset's transforms may draw from."""
-    seed_torch(key, device)
-    random.seed(key)
-    np.random.seed(key & 0xFFFFFFFF)

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from rayjobs.data.curves import Curve, value_at
 from rayjobs.data.feed import Feed, Fetch, fetch_here
 from rayjobs.data.planner import Deal, Position
 from rayjobs.data.randomness import key_of
-from rayjobs.engine.device import seed_everything
 from rayjobs.engine.evaluation import Evaluator
 from rayjobs.engine.gradients import Entry, Work
 from rayjobs.engine.group import Group
@@ -27,6 +26,7 @@ from rayjobs.engine.recorder import Recorder
 from rayjobs.engine.schedule import Timeline, lr_factor
 from rayjobs.engine.scoring import Score
 from rayjobs.job import Job, Report, make_planner
+from rayjobs.seeding import seed_everything
 from rayjobs.task import Lane, Phase, Task, to_device
 
 SUMMARY_SECONDS = 10
@@ -54,7 +54,7 @@ class Engine:
         latest: Checkpoint | None = group.share(recorder and recorder.latest)[0]
         self.learner = Learner(config, self.task, group, fresh=latest is None, parent=job.parent)
         self.evaluator = Evaluator(config, self.task, self.learner.model, group)
-        self.report = Report("running", notices=list(recorder.notices) if recorder else [])
+        self.report = Report("running")
         if latest:
             self.learner.load(latest)
             self.progress = Progress(**latest.contents["progress"])
@@ -62,13 +62,26 @@ class Engine:
         else:
             self.progress = Progress(self.timeline.phases[0].name)
             self.learner.enter_phase(self.progress.phase, None)
+            self._check_metric()
         self.saved_step = self.progress.step if latest else None
         self.diverged = False
+        self.save_soon = False
+        """Set on any worker, it has all of them save at the end of the next step."""
         self.lanes = group.lanes(config.batch.lanes)
         self.feed = Feed(self.planner, self.lanes, job.steps, fetch)
         self._entries: list[tuple[int, Entry]] = []
         self._trace: list[dict[str, Any]] = []
         self._clock = self._saved_at = self._summarised_at = time.monotonic()
+
+    def _check_metric(self) -> None:
+        """A misspelt `train.metric` is to show now, and not at the first evaluation."""
+        last = self.timeline.phases[-1]
+        score = Score.of(self.config, self.task, last, last=True)
+        names = {name.rpartition("/")[2] for name in score.weights}
+        if self.job.valid and self.job.steps and not names <= {"loss", last.metric, self.task.metric, *self.task.modes}:
+            found = replace(self.evaluator, most_batches=1).run(self.job.valid, "valid", 0, last.name)
+            if not score.weights.keys() <= found.keys():
+                score.value(self.evaluator.run(self.job.valid, "valid", 0, last.name))
 
     def advance(self, until: int, pause: Callable[[], bool] = lambda: False) -> Report:
         """Train up to step `until` and save; or to the end; or until any worker's `pause` says so."""
@@ -156,16 +169,21 @@ class Engine:
         """Bring the losses from the device and the other workers. They are added in (step, lane) order, so the
         sums do not depend on when this is called."""
         entries = [(step, lane, name, float(total), float(count)) for step, (lane, name, total, count) in self._entries]
-        shared = self.group.share((entries, self._trace))
+        shared = self.group.share((entries, self._trace, self.feed.served.copy()))
+        self.feed.served.clear()
+        self.planner.position.examples += sum(served["examples"] for _, _, served in shared)
+        self.planner.position.tokens += sum(served["tokens"] for _, _, served in shared)
         self._entries, self._trace = [], []
-        for _, _, name, total, count in sorted(entry for theirs, _ in shared for entry in theirs):
+        for _, _, name, total, count in sorted(entry for theirs, _, _ in shared for entry in theirs):
             mean = self.progress.means.setdefault(name, [0.0, 0.0])
             mean[0] += total
             mean[1] += count
         self.diverged |= not math.isfinite(self.progress.means.get("loss", [0.0])[0])
         if self.recorder:
             self.recorder.history.trace(
-                sorted((line for _, theirs in shared for line in theirs), key=lambda line: (line["step"], line["lane"]))
+                sorted(
+                    (line for _, theirs, _ in shared for line in theirs), key=lambda line: (line["step"], line["lane"])
+                )
             )
         self._tick()
 
@@ -212,11 +230,11 @@ class Engine:
 
     def _time_to_save(self) -> bool:
         every = self.config.train.save_every
-        return isinstance(every, str) and time.monotonic() - self._saved_at >= seconds_of(every)
+        return self.save_soon or (isinstance(every, str) and time.monotonic() - self._saved_at >= seconds_of(every))
 
     def save(self) -> None:
         """Write a checkpoint of this step, unless there is one or the run has diverged. All workers call it."""
-        self._saved_at = time.monotonic()
+        self._saved_at, self.save_soon = time.monotonic(), False
         if self.saved_step == self.progress.step:
             return
         self._collect()
@@ -260,6 +278,8 @@ class Engine:
                 self._summarised_at = time.monotonic()
             if ended or settled:
                 recorder.wait()
+            while recorder.notices:
+                self.report.notices.append(recorder.notices.pop(0))
         self.group.share("written")
         report, self.report = self.report, Report("running")
         report.status, report.step, report.best = self.status, self.progress.step, self.progress.best

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from rayjobs.data.randomness import key_of
 from rayjobs.data.records import Records
 from rayjobs.data.sources import Batch, Split
 from rayjobs.data.store import Store, in_file_order, load_whole
-from rayjobs.engine.device import autocast, compute_type, seed_everything
+from rayjobs.engine.device import autocast, compute_type
 from rayjobs.engine.group import Group
+from rayjobs.seeding import seed_everything
 from rayjobs.task import Lane, Task, to_device
 
 STRETCH_BLOCKS = 16
@@ -38,6 +40,8 @@ class Evaluator:
     task: Task[Any, Any]
     model: nn.Module
     group: Group
+    most_batches: int | None = None
+    """Per source and worker, for a trial run."""
 
     def run(
         self, stores: Mapping[str, Store], split: Split, step: int, phase: str, *, final: bool = False
@@ -57,7 +61,9 @@ class Evaluator:
     @torch.no_grad()
     def _metrics(self, store: Store, lane: Lane[Any]) -> dict[str, Any]:
         device, results = self.group.device, []
-        for place, records in self._batches(store, self.config.batch.overlaid(lane.source.batch)):
+        for place, records in islice(
+            self._batches(store, self.config.batch.overlaid(lane.source.batch)), self.most_batches
+        ):
             # Not keyed by the seed or the step, so that every evaluation of every trial sees the same draws.
             key = key_of("evaluation", *place)
             seed_everything(key, device)

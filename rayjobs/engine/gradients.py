@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rayjobs.engine.device import autocast, seed_torch
+from rayjobs.engine.device import autocast
 from rayjobs.engine.group import Group
 from rayjobs.errors import UserError
+from rayjobs.seeding import seed_torch
 from rayjobs.task import Lane, Task
 
 
@@ -37,10 +38,14 @@ class Gradients:
         self.lanes = lanes
         self.dtype = dtype
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=dtype == torch.float16)
+        self.scaler.scale(torch.zeros((), device=group.device))  # sets it up, also on a worker with empty lanes
         self._all = list(model.parameters())
         saved = model.state_dict().keys()
         self._buffers = [name for name, _ in model.named_buffers() if name in saved] if lanes > 1 else []
-        self._flat = torch.empty(0, device=group.device)
+        # Made now: running out of memory just before an exchange would leave the other workers waiting in it.
+        trained = [each for each in self._all if each.requires_grad]
+        size = sum(each.numel() for each in trained) if group.size > 1 else 0
+        self._flat = torch.empty(size, dtype=torch.promote_types(trained[0].dtype, torch.float32), device=group.device)
 
     def compute(
         self, works: Sequence[Work], lanes: Counter[str], parameters: list[nn.Parameter], pause: Callable[[], bool]
@@ -97,9 +102,6 @@ class Gradients:
         if not parameters:
             return
         sizes = [each.numel() for each in parameters]
-        dtype = torch.promote_types(parameters[0].dtype, torch.float32)
-        if len(self._flat) < sum(sizes) or self._flat.dtype != dtype:
-            self._flat = self._flat.new_empty(sum(sizes), dtype=dtype)
         flat = self._flat[: sum(sizes)]
         views = [part.view(each.shape) for part, each in zip(flat.split(sizes), parameters, strict=True)]
         for view, each in zip(views, parameters, strict=True):
@@ -107,7 +109,7 @@ class Gradients:
         self.group.add(flat)
         for view, each in zip(views, parameters, strict=True):
             # Fused optimisers need a gradient laid out like its parameter.
-            alike = each.is_contiguous() and each.dtype == dtype
+            alike = each.is_contiguous() and each.dtype == flat.dtype
             each.grad = view if alike else torch.empty_like(each).copy_(view)
 
     def _copy_buffers(self) -> list[Tensor]:

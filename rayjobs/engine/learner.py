@@ -10,12 +10,13 @@ from rayjobs.checkpoints import MODEL, TRAINING, Checkpoint
 from rayjobs.config.schema import Config
 from rayjobs.data.randomness import key_of
 from rayjobs.engine.average import Average
-from rayjobs.engine.device import compute_type, seed_everything
+from rayjobs.engine.device import compute_type
 from rayjobs.engine.gradients import Entry, Gradients, Work
 from rayjobs.engine.group import Group
 from rayjobs.engine.optimizers import Updater, join_tensors, split_tensors
 from rayjobs.engine.weights import deserialise, load_part, serialise
 from rayjobs.errors import UserError, suggest
+from rayjobs.seeding import seed_everything
 from rayjobs.task import Task
 
 

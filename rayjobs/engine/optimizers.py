@@ -96,6 +96,11 @@ class Updater:
             optimizer.load_state_dict(
                 optimizer.state_dict() | {"state": {int(index): own for index, own in saved.items()}}
             )
+            for parameter, own in optimizer.state.items():
+                # Fused optimisers pair state with its parameter by memory order, which saving does not keep.
+                alike = [key for key, each in own.items() if getattr(each, "shape", None) == parameter.shape]
+                if not parameter.is_contiguous():
+                    own.update({key: torch.empty_like(parameter).copy_(own[key]) for key in alike})
 
 
 def split_tensors(tree: Any, name: str, tensors: dict[str, Tensor]) -> Any:

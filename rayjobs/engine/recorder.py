@@ -1,7 +1,9 @@
 """Rank 0's writing of the run folder. Slow writes happen in a thread, in order, off the step's path."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
 from typing import Any
 
 from rayjobs import checkpoints, runs
@@ -9,8 +11,10 @@ from rayjobs.checkpoints import Checkpoint, Damaged
 from rayjobs.engine.history import History, finite
 from rayjobs.errors import RunFailed
 from rayjobs.locks import Lock
+from rayjobs.settings import is_uri
 
 OLD_WRITER_SECONDS = 90
+OUTAGE_SECONDS = 300
 
 
 class Recorder:
@@ -32,30 +36,36 @@ class Recorder:
         self._pending: Future[None] | None = None
 
     def _newest_whole(self) -> Checkpoint | None:
-        steps = checkpoints.published(self.out)
+        """The newest whose best weights are whole too, since it resumes exactly. Failing that, the newest alone."""
+        steps, faults, orphan = checkpoints.published(self.out), {}, None
         for step in reversed(steps):
             try:
                 checkpoint = Checkpoint.open(f"{self.out}/{checkpoints.name_of(step)}")
                 for name in checkpoint.contents["files"]:
                     checkpoint.read(name)
-                # Without its best weights the run could finish and have nothing to show.
+                orphan = orphan or checkpoint
                 for best in checkpoint.contents["progress"]["bests"].values():
                     if best["step"] != step:
                         Checkpoint.open(f"{self.out}/{best['checkpoint']}").weights()
+                self.notices += [f"{fault}; going back to step {step:,}" for fault in faults]
+                break
             except Damaged as damage:
-                if (notice := f"{damage}; going back to an earlier checkpoint") not in self.notices:
-                    self.notices.append(notice)
-                continue
-            for later in checkpoints.folders(self.out):
-                if later > step:
-                    checkpoints.withdraw(f"{self.out}/{checkpoints.name_of(later)}")
-            return checkpoint
-        if steps or runs.read_summary(self.out).get("checkpoint"):
-            faults = "".join(f"{notice.partition('; going')[0]}. " for notice in self.notices[:3])
-            raise RunFailed(
-                f"{self.out} has no usable checkpoint left. {faults}Restore one, or start again in another --out."
-            )
-        return None
+                faults[str(damage)] = None
+        else:
+            if not orphan and not steps and not runs.read_summary(self.out).get("checkpoint"):
+                return None
+            if not orphan:
+                named = "".join(f"{fault}. " for fault in list(faults)[:3])
+                raise RunFailed(
+                    f"{self.out} has no usable checkpoint left. {named}Restore one, or start again in another --out."
+                )
+            checkpoint = orphan
+            checkpoint.contents["progress"] |= {"bests": {}, "stale": 0}
+            self.notices += [f"{fault}; the best so far is forgotten" for fault in faults]
+        for later in checkpoints.folders(self.out):
+            if later > checkpoint.contents["progress"]["step"]:
+                checkpoints.withdraw(f"{self.out}/{checkpoints.name_of(later)}")
+        return checkpoint
 
     def save(self, step: int, files: dict[str, bytes], contents: dict[str, Any], summary: dict[str, Any]) -> None:
         sizes = self.history.sizes()
@@ -96,8 +106,17 @@ class Recorder:
 
     def _later(self, write: Callable[[], None]) -> None:
         def verified() -> None:
-            self.lock.verify()
-            write()
+            deadline = time.monotonic() + (OUTAGE_SECONDS if is_uri(self.out) else 0)
+            for attempt in count():
+                try:
+                    self.lock.verify()
+                    return write()
+                except OSError as error:
+                    if time.monotonic() >= deadline:
+                        raise
+                    if not attempt:
+                        self.notices.append(f"cannot write to {self.out}, and will try for {OUTAGE_SECONDS} s: {error}")
+                    time.sleep(2)
 
         self.wait()
         self._pending = self._thread.submit(verified)

@@ -1,7 +1,9 @@
 """One worker's side of a host: it opens job after job, and trains each in stretches."""
 
+import socket
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,6 +13,7 @@ from rayjobs.engine.device import keep_freed_memory
 from rayjobs.engine.engine import Engine
 from rayjobs.engine.group import Group
 from rayjobs.engine.recorder import Recorder
+from rayjobs.errors import RunFailed
 from rayjobs.job import Instruction, Job, Report
 
 
@@ -20,6 +23,7 @@ class Worker:
         self.fetch = fetch
         self.engine: Engine | None = None
         self.recorder: Recorder | None = None
+        self.node = socket.gethostname()
         self.restarted = False
         """Whether this worker replaces a lost one, which the next job's summary is to count."""
         keep_freed_memory()
@@ -41,17 +45,31 @@ class Worker:
         self.close()
         if cpus := job.config.resources.cpus:
             torch.set_num_threads(cpus)
-        job.check_visible()
+        job.check_visible(self.node)
+        nodes = self.group.share(self.node)
         if self.group.rank == 0:
-            self.recorder = recorder = Recorder(job.out, job.config.train.keep)
-            if self.restarted:
-                runs.update_summary(job.out, {"restarts": runs.read_summary(job.out).get("restarts", 0) + 1})
-                recorder.notices.append(
-                    f"restarted on {self.group.size} worker(s) from step {recorder.good_step or 0:,}"
-                )
-                self.restarted = False
+            self.recorder = Recorder(job.out, job.config.train.keep)
+            self._announce(job, self.recorder, nodes)
         self.engine = Engine(job, self.group, self.recorder, self.fetch)
         return self.engine
+
+    def _announce(self, job: Job, recorder: Recorder, nodes: list[str]) -> None:
+        changes: dict[str, Any] = {"nodes": nodes}
+        if job.config.resources.gpus and self.group.device.type == "cpu":
+            recorder.notices.append("a GPU is reserved, but torch sees no CUDA device, so the CPU is training")
+        if self.restarted:
+            self.restarted, step, summary = False, recorder.good_step or 0, runs.read_summary(job.out)
+            # Only restarts that get no further count against the limit, so spot machines may come and go for ever.
+            before, times = summary.get("stuck") or (step, 0)
+            times = times + 1 if before == step else 1
+            changes |= {"restarts": summary.get("restarts", 0) + 1, "stuck": (step, times)}
+            if times > job.config.resources.restarts:
+                remedy = "They may be running out of memory; if machines come and go, lower train.save_every"
+                raise RunFailed(
+                    f"the workers were lost {times} time(s) after the checkpoint at step {step:,}. {remedy}."
+                )
+            recorder.notices.append(f"restarted on {self.group.size} worker(s) from step {step:,}")
+        runs.update_summary(job.out, changes)
 
     def close(self) -> None:
         if self.engine:

@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import ray
+import yaml
 
 from rayjobs.config.schema import Resources
 from rayjobs.errors import UserError
@@ -12,7 +14,8 @@ from rayjobs.errors import UserError
 Shape = tuple[tuple[str, float], ...]
 """One node's resources."""
 
-UNBOUNDED = 10_000
+UNSEEN_RUNS = 8
+"""How many runs at once a cluster of unknown size is asked for."""
 
 
 def worker_needs(resources: Resources) -> dict[str, float]:
@@ -39,32 +42,56 @@ def _fitting(nodes: Counter[Shape], needs: dict[str, float]) -> int:
     )
 
 
+def _launcher_file() -> str | None:
+    """The config of this cluster's autoscaler, if that runs on this node. Ray tells nobody its node types."""
+    import psutil  # Ray's own copy
+
+    address = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    lines = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    options = [each for line in lines if address in line for each in line]
+    return next((each.partition("=")[2] for each in options if each.startswith("--autoscaling-config=")), None)
+
+
+def growth() -> Counter[Shape] | None:
+    """The most nodes that the cluster can have: nothing for a fixed one, and None where only its autoscaler knows."""
+    if not (file := _launcher_file()):
+        # KubeRay's autoscaler is in another container, but it labels the nodes.
+        return None if any("ray.io/node-group" in node["Labels"] for node in ray.nodes()) else Counter()
+    launcher, at_most = yaml.safe_load(Path(file).expanduser().read_bytes()), Counter[Shape]()
+    for name, kind in launcher["available_node_types"].items():
+        count = kind.get("max_workers", launcher["max_workers"]) + (name == launcher["head_node_type"])
+        if count and not kind.get("resources"):
+            return None
+        at_most[_shape(kind["resources"])] += count
+    return at_most
+
+
 @dataclass(frozen=True)
 class Capacity:
     now: Counter[Shape]
-    at_most: Counter[Shape]
+    at_most: Counter[Shape] | None
 
     @classmethod
-    def of_cluster(cls) -> "Capacity":
+    def of_cluster(cls, *, with_growth: bool = False) -> "Capacity":
         now = Counter(_shape(node["Resources"]) for node in ray.nodes() if node["Alive"])
-        at_most: Counter[Shape] = Counter()
-        # Only an autoscaler reports node groups, and Ray has no public call for them.
-        for group in getattr(ray._private.state.state.get_cluster_config(), "node_group_configs", ()):
-            at_most[_shape(dict(group.resources))] += group.max_count if group.max_count >= 0 else UNBOUNDED
-        return cls(now, at_most)
+        return cls(now, growth() if with_growth else Counter())
 
     def workers_now(self, resources: Resources) -> int:
         return _fitting(self.now, worker_needs(resources))
 
     def workers_at_most(self, resources: Resources) -> int:
-        return max(self.workers_now(resources), _fitting(self.at_most, worker_needs(resources)))
+        hoped = UNSEEN_RUNS * resources.worker_range[1]
+        return max(
+            self.workers_now(resources),
+            hoped if self.at_most is None else _fitting(self.at_most, worker_needs(resources)),
+        )
 
     def require(self, resources: Resources) -> None:
         """Refuse a request that no amount of waiting would meet."""
         wanted, room = resources.worker_range[0], self.workers_at_most(resources)
         if room < wanted:
             have = f"The cluster has {_listed(self.now)}"
-            grown = f", and can grow to {_listed(self.at_most)}" if self.at_most - self.now else ""
+            grown = f", and can grow to {_listed(self.at_most)}" if self.at_most else ""
             raise UserError(
                 f"resources: wanted {wanted} worker(s) of {describe(worker_needs(resources))} each, and only {room} fit. {have}{grown}. Lower resources.workers, cpus or gpus."
             )

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from rayjobs.config.schema import Config, Resources
 from rayjobs.display import Display
@@ -18,11 +19,8 @@ from rayjobs.hosts.embedded import embedded_ray, usable_cores
 from rayjobs.signals import StopRequest
 
 if TYPE_CHECKING:
+    from rayjobs.hosts.capacity import Capacity
     from rayjobs.job import Host, Instruction, Job, Report
-
-
-def inside_job_upload(path: str) -> bool:
-    return "/working_dir_files/_ray_pkg_" in path
 
 
 class _ToLog(logging.Handler):
@@ -39,8 +37,8 @@ class Cluster:
         self.display = display
         self.stop = stop
         self.resources = resources
-        self._attached = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        self.embedded = not self._attached and os.environ.get("RAY_ADDRESS", "local") in ("", "local")
+        self.attached = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        self.embedded = not self.attached and os.environ.get("RAY_ADDRESS", "local") in ("", "local")
         self._stack = ExitStack()
         self._connected = False
         self.workers_hold_cpus = False
@@ -57,7 +55,7 @@ class Cluster:
             self._stack.enter_context(
                 embedded_ray(max(usable_cores(), self.resources.worker_range[0] * (self.resources.cpus or 1)))
             )
-        elif not self._attached:
+        elif not self.attached:
             import ray
 
             self._stack.enter_context(self._quiet())
@@ -80,19 +78,35 @@ class Cluster:
         for logger in loggers:
             logger.handlers, logger.propagate = [_ToLog(self.display)], False
         try:
-            yield
+            # A lost node is printed with twenty lines of its raylet's log, whatever `log_to_driver` says.
+            with patch(
+                "ray._private.worker.print_to_stdstream",
+                lambda data, **_: self.display.record("\n".join(data["lines"])),
+            ):
+                yield
         finally:
             for logger, (handlers, propagate) in zip(loggers, before, strict=True):
                 logger.handlers, logger.propagate = handlers, propagate
+
+    def capacity(self) -> "Capacity":
+        self.connect()
+        from rayjobs.hosts.capacity import Capacity
+
+        return Capacity.of_cluster(with_growth=not self.embedded)
+
+    def check(self, config: Config) -> None:
+        """On a cluster, refuse what can never fit before any time goes into the data."""
+        if not self.embedded:
+            self.capacity().require(config.resources)
 
     def resolve(self, config: Config, *, alone: bool) -> Resources:
         """The config's resources with nothing left open, checked against what the cluster can ever hold."""
         self.connect()
         import ray
 
-        from rayjobs.hosts.capacity import Capacity, describe, worker_needs
+        from rayjobs.hosts.capacity import describe, worker_needs
 
-        asked, capacity = config.resources, Capacity.of_cluster()
+        asked, capacity = config.resources, self.capacity()
         least, most = asked.worker_range[0], min(asked.worker_range[1], config.batch.lanes)
         gpus = (
             asked.gpus
@@ -120,8 +134,17 @@ class Cluster:
             yield from map(function, items)
             return
         self.connect()
-        from rayjobs.hosts.datasets import map_on_ray
+        import ray
 
+        from rayjobs.hosts.datasets import map_on_ray
+        from rayjobs.hosts.waiting import Waiting
+
+        one_core = Resources(cpus=1, wait=self.resources.wait)
+        self.capacity().require(one_core)
+        if not self.workers_hold_cpus and not self.capacity().workers_now(one_core):
+            waiting, first = Waiting(one_core, self.display), ray.remote(num_cpus=1)(lambda: None).remote()
+            while not ray.wait([first], timeout=0.5)[0]:
+                waiting.check(lambda: True)
         for done, result in enumerate(map_on_ray(function, items, reserve_cpus=not self.workers_hold_cpus), 1):
             self.display.progress(done, len(items), f"preparing: {done:,}/{len(items):,} parts read")
             yield result
@@ -136,9 +159,8 @@ class Cluster:
         pickled: dict[str, bytes] = {}
 
         def give_up() -> bool:
-            idle = not gang.serving()
-            waiting.check(idle=idle)
-            return idle and self.stop()
+            waiting.check(lambda: not gang.serving())
+            return self.stop() and not gang.serving()
 
         def host(job: "Job", instruction: "Instruction") -> "Report":
             pickled[job.out] = pickled.get(job.out) or packed(job)
@@ -147,7 +169,7 @@ class Cluster:
         try:
             yield host
         finally:
-            gang.close(wait=not self.embedded)  # an embedded Ray takes its workers with it, and sooner
+            gang.close(patient=self.attached)
 
     def close(self) -> None:
         self._stack.close()

@@ -1,10 +1,10 @@
 """A gang: a long-lived `TorchTrainer` whose workers take job after job."""
 
 import contextlib
+import logging
 import pickle
 import tempfile
 import threading
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +14,6 @@ import ray.cloudpickle
 from rayjobs.config.schema import Resources
 from rayjobs.hosts.mailbox import Mailbox
 from rayjobs.job import Instruction, Job, Report
-
-RESIZE_SECONDS = 15
-QUIT_SECONDS = 20
 
 
 class Line:
@@ -48,60 +45,57 @@ def _serve(settings: dict[str, Any]) -> None:
 
 class Gang:
     def __init__(self, resources: Resources) -> None:
-        from ray.train import FailureConfig, RunConfig, ScalingConfig
-
-        from rayjobs.hosts.backend import OwnRendezvous
-        from rayjobs.hosts.trainer import DriverOwnedTrainer
-
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self.line = Line(ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote())
-        self.resources = resources
-        self._scratch = tempfile.TemporaryDirectory(prefix="rayjobs-", ignore_cleanup_errors=True)
-        scaling = ScalingConfig(
-            num_workers=resources.workers,
-            use_gpu=bool(resources.gpus),
-            resources_per_worker={"CPU": resources.cpus} | ({"GPU": resources.gpus} if resources.gpus else {}),
-            accelerator_type=resources.accelerator_type,
-            elastic_resize_monitor_interval_s=RESIZE_SECONDS,
-        )
-        # Workers report a task's errors and do not raise them, so all that Ray retries is lost workers.
-        # Nothing of ours goes to Ray's storage.
-        run = RunConfig(
-            name=f"rayjobs-{uuid.uuid4().hex[:8]}",
-            storage_path=self._scratch.name,
-            failure_config=FailureConfig(max_failures=resources.restarts),
-        )
-        settings = {"mailbox": self.line.mailbox, "use_gpu": bool(resources.gpus)}
-        trainer = DriverOwnedTrainer(
-            _serve, train_loop_config=settings, torch_config=OwnRendezvous(), scaling_config=scaling, run_config=run
-        )
+        self.mailbox = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote(resources.restarts)
+        self.line = Line(self.mailbox)
+        self._closing = False
         # In a thread, where `fit` also leaves SIGINT alone.
-        self._thread = threading.Thread(target=self._fit, args=(trainer,), daemon=True)
+        self._thread = threading.Thread(target=self._fit, args=(resources,), daemon=True)
         self._thread.start()
 
-    def _fit(self, trainer: Any) -> None:
-        try:
-            trainer.fit()
-        except Exception as error:
-            last = str(error).strip().splitlines()[-1]
-            with contextlib.suppress(Exception):  # Ray may be shutting down
-                self.line.mailbox.end.remote(
-                    f"the workers were lost more than resources.restarts={self.resources.restarts} times. The last cause: {last}"
-                )
+    def _fit(self, resources: Resources) -> None:
+        from rayjobs.hosts.trainer import make_trainer
+
+        # Ray Train gives up for good on some losses, such as a node that dies while its worker is starting.
+        for _ in range(resources.restarts + 1):
+            try:
+                with tempfile.TemporaryDirectory(prefix="rayjobs-", ignore_cleanup_errors=True) as scratch:
+                    make_trainer(_serve, self.mailbox, resources, scratch).fit()
+                return
+            except Exception as error:
+                if self._closing:
+                    return
+                logging.getLogger("ray.train").warning("the trainer ended", exc_info=True)
+                cause = str(error).strip().rpartition("\n")[2]
+        self.mailbox.end.remote(f"Ray Train could not keep its workers: {cause}")
 
     def serving(self) -> bool:
-        return bool(ray.get(self.line.mailbox.started.remote()))
+        return bool(ray.get(self.mailbox.serving.remote()))
 
     @property
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def dismiss(self) -> None:
-        self.line.mailbox.end.remote("the gang has ended")
+    def save(self, job: bytes) -> None:
+        """Checkpoint the job under way, if the gang has workers."""
+        if self.serving():
+            self.line.ask(job, Instruction(0), lambda: not self.serving())
 
-    def close(self, *, wait: bool) -> None:
-        """Let the workers go. Those that have not started yet end with the driver."""
-        if wait and self.serving():
-            self.dismiss()
-            self._thread.join(QUIT_SECONDS)
-        self._scratch.cleanup()
+    def dismiss(self) -> None:
+        """Let the workers go once they have finished what they are doing."""
+        self.mailbox.end.remote("the gang has ended")
+
+    def close(self, *, patient: bool) -> None:
+        """End the trainer. Its thread must end before Ray does, or Ray exits the whole process with status 1.
+
+        A controller that is waiting for nodes does not listen. Killing it is quick, but leaves its request in place
+        until the driver disconnects, so a driver that stays connected must be `patient`.
+        """
+        self._closing = True
+        while self.alive:
+            with contextlib.suppress(ray.exceptions.RayError):
+                controller = ray.get(self.mailbox.controller.remote(), timeout=1)
+                ray.wait([controller.abort.remote()], timeout=90 if patient else 2)
+                ray.kill(controller)
+            self._thread.join(1)
+        ray.kill(self.mailbox)

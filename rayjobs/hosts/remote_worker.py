@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 
 import pyarrow as pa
+import ray
 
 from rayjobs.data.store import BlockRef
 from rayjobs.engine.group import Failure, Group, PeerFailed, WorkerLost
 from rayjobs.engine.worker import Worker
 from rayjobs.errors import RunFailed, UserError, users_traceback
+from rayjobs.hosts.omens import Omens
 from rayjobs.job import Instruction, Job, Report
 
 MAX_PRINTED = 20_000
@@ -28,6 +30,12 @@ class RemoteWorker(Worker):
     def __init__(self, group: Group) -> None:
         super().__init__(group, _fetch)
         self._job: tuple[bytes, Job] | None = None
+        self._omens = None
+        if ray.is_initialized():
+            node = ray.get_runtime_context().get_node_id()
+            self.node = f"{self.node} ({node[-8:]})"
+            nodes = group.share(node)
+            self._omens = Omens(nodes) if group.rank == 0 else None
 
     def run(self, job: bytes, instruction: Instruction) -> Report:
         with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()) as warned:
@@ -39,6 +47,9 @@ class RemoteWorker(Worker):
         try:
             if not self._job or self._job[0] != job:
                 self._job = job, pickle.loads(job)
+            if self._omens and self.engine and (omen := self._omens(self._job[1])):
+                self.engine.save_soon = True
+                self.engine.report.notices.append(f"{omen}, so a checkpoint is being saved")
             return self.carry_out(self._job[1], instruction)
         except WorkerLost:
             self.close()

@@ -1,6 +1,7 @@
 """Saying what a job waits for, and giving up in the end."""
 
 import time
+from collections.abc import Callable
 
 import ray
 
@@ -21,12 +22,13 @@ class Waiting:
         self._since: float | None = None
         self._said = -float(REPEAT_SECONDS)
 
-    def check(self, *, idle: bool) -> None:
-        """Call it often, saying whether the job has no workers."""
+    def check(self, idle: Callable[[], bool]) -> None:
+        """Call it often. `idle` says whether the job has no workers."""
         now = time.monotonic()
-        if not idle:
-            self._since = None
-        if not idle or now - self._polled < POLL_SECONDS:
+        if now - self._polled < POLL_SECONDS:
+            return
+        if not idle() or now - self._polled > 3 * POLL_SECONDS:  # after a gap in the calls, the wait is a new one
+            self._polled, self._since = now, None
             return
         self._polled, self._since = now, self._since or now
         wanted, needs = self.resources.worker_range[0], worker_needs(self.resources)

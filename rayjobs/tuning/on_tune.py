@@ -16,7 +16,6 @@ from rayjobs.config.schema import Resources
 from rayjobs.hosts.capacity import worker_needs
 from rayjobs.hosts.gang import Gang, packed
 from rayjobs.hosts.waiting import Waiting
-from rayjobs.job import Instruction
 from rayjobs.tuning.policy import Policy
 from rayjobs.tuning.slot import Assignment, Slot
 from rayjobs.tuning.trials import Trial
@@ -39,12 +38,14 @@ class _Dispatch(Searcher):
         self.stopping = stopping
         self.turns: dict[str, tuple[Trial, Assignment, Gang | None]] = {}
         self.gangs: list[Gang] = []
+        self.dismissed: list[Gang] = []
         self.heard: set[str] = set()
 
     def suggest(self, trial_id: str) -> Any:
         if self.stopping() or not (started := self.policy.start_next()):
             for gang in self._idle_gangs() if self.turns else []:  # the sweep is winding down, so let their nodes go
                 self.gangs.remove(gang)
+                self.dismissed.append(gang)
                 gang.dismiss()
             return None if self.turns else Searcher.FINISHED
         trial, job, rungs = started
@@ -56,6 +57,10 @@ class _Dispatch(Searcher):
         assignment = Assignment(packed(job), job.steps, tuple(rungs), gang and gang.line)
         self.turns[trial_id] = trial, assignment, gang
         return {"assignment": assignment}
+
+    def idle(self) -> bool:
+        """Whether trials wait and none has workers."""
+        return bool(self.turns) and not (any(gang.serving() for gang in list(self.gangs)) if self.gangs else self.heard)
 
     def _idle_gangs(self) -> list[Gang]:
         return [
@@ -100,7 +105,7 @@ class _Stopper(tune.Stopper):
         return tune.stopper.NoopStopper, ()  # Tune pickles its own state at the end
 
 
-def run_on_tune(policy: Policy, resources: Resources, slots: int, stop: Callable[[], bool], *, embedded: bool) -> None:
+def run_on_tune(policy: Policy, resources: Resources, slots: int, stop: Callable[[], bool], *, attached: bool) -> None:
     """Until the policy has nothing more to start, or `stop` says so."""
     aborted = False
 
@@ -113,7 +118,8 @@ def run_on_tune(policy: Policy, resources: Resources, slots: int, stop: Callable
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="rayjobs-", ignore_cleanup_errors=True))
         stack.enter_context(patch.dict(os.environ, _TUNE_SETTINGS))
-        stack.callback(lambda: [gang.close(wait=not embedded) for gang in dispatch.gangs])
+        stack.enter_context(patch("ray.tune.tune.ExperimentAnalysis"))  # it would read back files that we never use
+        stack.callback(lambda: [gang.close(patient=attached) for gang in dispatch.gangs + dispatch.dismissed])
         # In a thread, where Tune leaves SIGINT alone.
         running = stack.enter_context(ThreadPoolExecutor(1)).submit(
             tune.run,
@@ -132,11 +138,11 @@ def run_on_tune(policy: Policy, resources: Resources, slots: int, stop: Callable
         )
         try:
             while not wait([running], timeout=0.1).done:
-                waiting.check(idle=bool(dispatch.turns) and not dispatch.heard)
+                waiting.check(dispatch.idle)
         except BaseException:
             aborted = True
             raise
         running.result()
         for trial, assignment, gang in dispatch.turns.values():
-            if gang and trial.status == "running" and gang.serving():
-                gang.line.ask(assignment.job, Instruction(0))
+            if gang and trial.status == "running":
+                gang.save(assignment.job)

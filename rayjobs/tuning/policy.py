@@ -47,16 +47,15 @@ class Policy:
         self._claim(steps)
         self.trials = load_trials(out)
         self.users_error = False
-        self._shown: set[str] = set()
+        self._written: Trial | None = None
         self._seconds_before, self._started, self._summarised = (
             runs.read_summary(out).get("seconds", 0),
             time.monotonic(),
             0.0,
         )
-        again = ("running", "stopped") if self.winner() else ("running", "stopped", "failed")
-        self.queue = [trial for trial in self.trials if trial.status in again]
+        self.queue = [trial for trial in self.trials if trial.status in ("running", "stopped", "failed")]
         for trial in self.queue:
-            trial.status, trial.ended = "stopped", None
+            trial.status, trial.ended, trial.losses = "stopped", None, 0
 
     def _claim(self, steps: int) -> None:
         search = self.search.model_dump(mode="json", exclude={"trials", "concurrency", "target", "space"})
@@ -190,7 +189,6 @@ class Policy:
             storage.remove(f"{trial.folder(self.out)}/checkpoints")
         if trial is self.winner():
             self._summarised = 0.0
-            runs.write_config(self.out, with_values(self.config, trial.params), "best.yaml")
         if trial.error:
             self.display.record(f"trial {trial.id}: {trial.error}")
         params = " ".join(f"{key}={number(value)}" for key, value in trial.params.items())
@@ -210,6 +208,11 @@ class Policy:
         self._summarised = time.monotonic()
         best = None
         if (winner := self.winner()) and winner.best:
+            if winner is not self._written:
+                self._written = winner
+                # From its own folder, since that has the resources that it ran with.
+                ran = runs.read_summary(winner.folder(self.out))["resources"]
+                runs.write_config(self.out, with_values(self.config, winner.params | {"resources": ran}), "best.yaml")
             best = {
                 "id": winner.id,
                 "params": winner.params,

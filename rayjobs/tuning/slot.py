@@ -59,11 +59,13 @@ class Slot(tune.Trainable):
             from rayjobs.engine.group import Group
             from rayjobs.hosts.remote_worker import RemoteWorker
 
-            self.worker = RemoteWorker(Group(local_device(self.trial_resources.required_resources.get("GPU", 0))))
+            device = local_device(self.trial_resources.required_resources.get("GPU", 0))
+            self.worker = RemoteWorker(Group(device))
         return self.worker.run(self.assignment.job, instruction)
 
     def cleanup(self) -> None:
         """The sweep is being stopped, so a trial that is under way is saved."""
-        if self.worker and self.worker.engine:
-            self._run(Instruction(0))
+        if self.worker and (engine := self.worker.engine):
+            if engine.saved_step != engine.progress.step:  # at a rung it is saved, and may be pruned and cleared
+                self._run(Instruction(0))
             self.worker.close()

@@ -41,6 +41,7 @@ def tune(config: ConfigLike, overrides: Overrides = (), *, out: str | os.PathLik
         starting.checked_preparation(loaded, loaded.cache)
         stack.enter_context(owning(out, display))
         stack.enter_context(closing(cluster))
+        cluster.check(loaded)
         policy = Policy(loaded, search, out, display, cluster.map)
         runs.write_config(out, loaded)
         describe_data(policy.prepared, display)
@@ -51,10 +52,9 @@ def tune(config: ConfigLike, overrides: Overrides = (), *, out: str | os.PathLik
 
 def _run(policy: "Policy", cluster: Cluster, stop: StopRequest) -> None:
     policy.config.resources = resources = cluster.resolve(policy.config, alone=False)
-    from rayjobs.hosts.capacity import Capacity
     from rayjobs.tuning.on_tune import run_on_tune
 
-    room = Capacity.of_cluster().workers_at_most(resources) // resources.worker_range[0]
+    room = cluster.capacity().workers_at_most(resources) // resources.worker_range[0]
     slots = max(min(room, policy.search.concurrency or room, policy.remaining()), 1)
     rungs = f"pruning at step {', '.join(map(str, policy.rungs))}" if policy.rungs else "no pruning"
     trials = f"{policy.remaining()} {'more ' if policy.trials else ''}trials of {policy.config.train.steps:,} steps"
@@ -63,7 +63,7 @@ def _run(policy: "Policy", cluster: Cluster, stop: StopRequest) -> None:
     cluster.workers_hold_cpus = True
     try:
         with stop.deferred():
-            run_on_tune(policy, resources, slots, stop, embedded=cluster.embedded)
+            run_on_tune(policy, resources, slots, stop, attached=cluster.attached)
     finally:
         policy.stop_running()
 
@@ -98,4 +98,5 @@ def _conclude(policy: "Policy", stop: StopRequest, hint: str) -> dict[str, Any]:
     say(f"best: trial {winner.id}, {winner.best['metric']} {number(winner.value)} at step {winner.best['step']:,}")
     say(f"model: {short(policy.out)}/{summary['best']['checkpoint']}")
     say(f"config: {short(policy.out)}/best.yaml")
+    say(f"report: {short(policy.out)}/report.html")
     return summary

@@ -3,9 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rayjobs import storage
-
-RECORD = "trial.json"
+from rayjobs import runs, storage
 
 
 @dataclass
@@ -37,7 +35,7 @@ class Trial:
         return f"{sweep}/trials/{self.id}"
 
     def save(self, sweep: str) -> None:
-        storage.write_json(f"{self.folder(sweep)}/{RECORD}", asdict(self))
+        storage.write_json(f"{self.folder(sweep)}/{runs.TRIAL}", asdict(self))
 
 
 def trial_id(number: int) -> str:
@@ -46,7 +44,7 @@ def trial_id(number: int) -> str:
 
 def load_trials(sweep: str) -> list[Trial]:
     trials: list[Trial] = []
-    while storage.exists(path := f"{sweep}/trials/{trial_id(len(trials))}/{RECORD}"):
+    while storage.exists(path := f"{sweep}/trials/{trial_id(len(trials))}/{runs.TRIAL}"):
         record = storage.read_json(path)
         trials.append(Trial(**record | {"rungs": [tuple(rung) for rung in record["rungs"]]}))
     return trials

@@ -144,5 +144,5 @@ def test_a_worker_fetches_only_its_share_of_a_streamed_source(tmp_path, workers)
     for _ in range(steps):
         for deal in planner.next_step()[: len(lanes)]:
             feed.records(deal)
-        assert sum(each.table.nbytes for each in feed.held["a"].values()) <= store.bytes / 2
+        assert sum(records.table.nbytes for records, _, _ in feed.held.strands.values()) <= store.bytes / 2
     assert 0.5 * store.blocks / workers <= len(fetched) <= 2 * store.blocks / workers

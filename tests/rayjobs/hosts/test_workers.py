@@ -4,6 +4,7 @@ import pytest
 
 from rayjobs import runs
 from tests.support import (
+    assert_same_experiment,
     assert_same_run,
     assert_same_weights,
     history,
@@ -15,12 +16,6 @@ from tests.support import (
     weights,
     write_lines,
 )
-
-
-def assert_same_experiment(one, other):
-    assert trace(one) == trace(other)
-    assert_same_weights(one, other, tolerance=1e-5)
-    assert history(one) == [pytest.approx(line, rel=1e-5) for line in history(other)]
 
 
 def check_validation(gang, folder):  # scenario 2
