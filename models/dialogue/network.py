@@ -10,6 +10,7 @@ from rayjobs.models.dialogue.batches import Texts
 from rayjobs.models.dialogue.settings import Settings
 from rayjobs.models.layers.dropout import dropout
 from rayjobs.models.layers.positions import sinusoids
+from rayjobs.models.layers.recurrent import LSTM
 
 State = tuple[Tensor, Tensor, Tensor, int]
 """An LSTM's output and cell, what the memory adds to each input, and the position: see `layers.decoding`."""
@@ -40,8 +41,8 @@ class Memory(nn.Module):
     def __init__(self, words: int, settings: Settings) -> None:
         super().__init__()
         self.embedding = Embedding(words, settings)
-        self.forwards = nn.LSTM(settings.embedding_width, settings.width)
-        self.backwards = nn.LSTM(settings.embedding_width, settings.width)
+        self.forwards = LSTM(settings.embedding_width, settings.width)
+        self.backwards = LSTM(settings.embedding_width, settings.width)
 
     def forward(self, utterances: Texts) -> Tensor:
         """All states, [tokens, 2 * width]."""
@@ -63,7 +64,7 @@ class ReplyReader(nn.Module):
         super().__init__()
         self.embedding = Embedding(words, settings)
         self.bridge = nn.Linear(2 * settings.width, settings.width + settings.embedding_width)
-        self.lstm = nn.LSTM(settings.embedding_width, settings.width)
+        self.lstm = LSTM(settings.embedding_width, settings.width)
 
     def start(self, memory: Tensor) -> State:
         cell, context = self.bridge(memory).split([self.lstm.hidden_size, self.lstm.input_size], 1)
@@ -78,7 +79,8 @@ class ReplyReader(nn.Module):
     def step(self, ids: Tensor, state: State) -> State:
         output, cell, context, position = state
         x = self.embedding.at(ids, position) + context
-        output, cell = torch.lstm_cell(x, (output, cell), *self.lstm.parameters())
+        with torch.autocast(x.device.type, enabled=False):  # in float32, like the LSTM that scores what is drawn
+            output, cell = torch.lstm_cell(x.float(), (output.float(), cell.float()), *self.lstm.parameters())
         return output, cell, context, position + 1
 
 
