@@ -58,7 +58,7 @@ def _corpus(folder: str, shards: int) -> Store:
 
 def _planner(store: Store, lanes: int) -> Planner:
     batch = Batch(size=16_384 * lanes, unit="tokens", lanes=lanes)
-    return Planner({"text": Order(store, batch, 0, 512 << 20)}, {"text": 1.0}, lanes)
+    return Planner({"text": Order(store, batch, 0, 512 << 20)}, lambda _: {"text": 1.0}, lanes)
 
 
 def _megabytes_read(store: Store, workers: int) -> float:

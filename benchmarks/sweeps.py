@@ -11,7 +11,7 @@ TRIALS = 40
 
 
 def _per_trial(workers: int) -> float:
-    """Trials of one step, one at a time in a warm slot. The figure includes that step, an evaluation and a checkpoint."""
+    """One-step trials, one at a time in a warm slot. It includes that step, an evaluation and a checkpoint."""
     settings = {"train.steps": 1, "batch.lanes": workers, "resources.workers": workers}
     with starter("lm") as project:
         search = {"search.trials": TRIALS, "search.concurrency": 1}

@@ -80,5 +80,8 @@ def expand(path: str, key: str) -> list[str]:
     hint = suggest(name, beside) if name not in beside else ""
     remedy = hint if hint.startswith("Did") else "Paths in a config are relative to its `root`."
     if uploads.is_uploaded(path):
-        remedy = "It did not travel with the job: `ray job submit` leaves out what .gitignore names. Put corpora in a shared folder or a bucket, and set root to that."
+        remedy = (
+            "It did not travel with the job: `ray job submit` leaves out what .gitignore names. "
+            "Put corpora in a shared folder or a bucket, and set root to that."
+        )
     raise UserError(f"{key}: no file at {path}. {remedy}")

@@ -1,8 +1,8 @@
 """Which source and records each lane of each step gets. Every worker works out the same plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rayjobs.data.curves import Curve, value_at
@@ -35,11 +35,11 @@ class Position:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Position":
-        return cls(**saved | {"cursors": {name: Cursor(*cursor) for name, cursor in saved["cursors"].items()}})
+        return replace(cls(**saved), cursors={name: Cursor(*cursor) for name, cursor in saved["cursors"].items()})
 
 
 class Planner:
-    def __init__(self, orders: Mapping[str, Order], ratios: Mapping[str, Curve], lanes: int) -> None:
+    def __init__(self, orders: Mapping[str, Order], ratios: Callable[[int], Mapping[str, Curve]], lanes: int) -> None:
         self.orders = orders
         self.curves = ratios
         self.lanes = lanes
@@ -64,7 +64,8 @@ class Planner:
 
     def ratios(self) -> dict[str, float]:
         """The ratios of the next step."""
-        return {name: value_at(curve, self.position.step, self.epoch) for name, curve in self.curves.items()}
+        step = self.position.step
+        return {name: value_at(curve, step, self.epoch) for name, curve in self.curves(step).items()}
 
     def next_step(self) -> list[Deal]:
         position = self.position
@@ -94,7 +95,7 @@ class Planner:
         return {name: count for name, count in lanes.items() if count}
 
     def steps_for(self, epochs: float) -> int:
-        """The steps that take the main source through `epochs` passes. A very long run goes at the pace of its start."""
+        """The steps that take the main source through `epochs` passes. A very long run goes at its early pace."""
         ahead = self.fork()
         while (done := ahead.passes(self.main)) < epochs:
             if done >= WALK_PASSES or ahead.position.step >= WALK_STEPS:

@@ -10,6 +10,11 @@ def key_of(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest())
 
 
+def uniform(*parts: int | str) -> float:
+    """One number in [0, 1)."""
+    return (key_of(*parts) >> 11) / 2**53
+
+
 def draws(key: int, count: int) -> np.ndarray:
     """The first values of SplitMix64, which are all different."""
     values = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)

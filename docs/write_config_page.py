@@ -23,6 +23,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "`schedule`": schema.Schedule,
     "`train`": schema.Train,
     "`init_from`": schema.InitFrom,
+    "An entry of `changes`": schema.Change,
     "`resources`": schema.Resources,
     "`search`": search.Search,
     "`search.space.KEY`": search.Range,

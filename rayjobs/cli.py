@@ -72,11 +72,20 @@ def prepare(config: ConfigFile, overrides: Overrides = None, out: Out = None, in
 
 
 @app.command()
-def train(config: ConfigFile, overrides: Overrides = None, out: Out = None, in_process: InProcess = False) -> None:
+def train(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    out: Out = None,
+    in_process: InProcess = False,
+    fork: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Go on from this run or checkpoint, in a new --out.")
+    ] = None,
+    best_of: Annotated[str | None, typer.Option(metavar="SWEEP", help="Use this sweep's winning values.")] = None,
+) -> None:
     """Train one model. The same command again resumes."""
     from rayjobs.training import train
 
-    train(config, overrides or [], out=out, in_process=in_process)
+    train(config, overrides or [], out=out, in_process=in_process, fork=fork, best_of=best_of)
 
 
 @app.command()

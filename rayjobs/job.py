@@ -8,7 +8,8 @@ from typing import Any
 
 from rayjobs import runs, storage
 from rayjobs.config.schema import Config
-from rayjobs.data.curves import peak_of
+from rayjobs.config.stages import Stages
+from rayjobs.data.curves import Curve, peak_of
 from rayjobs.data.ordering import Order
 from rayjobs.data.planner import Planner
 from rayjobs.data.randomness import key_of
@@ -46,6 +47,8 @@ class Instruction:
     """The step to stop at, with a checkpoint. A step that is past already just saves."""
     seconds: float = math.inf
     """Report back after this long, at the end of a step."""
+    release: bool = False
+    """Once at `until`, give up the run's folder, since another worker may take it next."""
 
 
 @dataclass
@@ -57,6 +60,8 @@ class Report:
     lines: list[dict[str, Any]] = field(default_factory=list)
     """What `metrics.jsonl` gained."""
     best: dict[str, Any] | None = None
+    score: float | None = None
+    """Of the latest evaluation."""
     notices: list[str] = field(default_factory=list)
     error: str | None = None
     users_error: bool = False
@@ -69,11 +74,14 @@ Host = Callable[[Job, Instruction], Report]
 
 
 def make_planner(config: Config, stores: dict[str, Store]) -> Planner:
-    ratios = {name: source.ratio for name, source in config.sources.items()}
-    orders = {}
+    stages, orders = Stages(config), {}
+
+    def ratios(step: int) -> dict[str, Curve]:
+        return {name: source.ratio for name, source in stages.at(step).sources.items()}
+
     for name, source in config.sources.items():
         batch, key = config.batch.overlaid(source.batch), key_of(config.seed, "order", name)
-        share = peak_of(source.ratio) / sum(map(peak_of, ratios.values()))
+        share = peak_of(source.ratio) / sum(peak_of(each.ratio) for each in config.sources.values())
         orders[name] = Order(stores[name], batch, key, config.data.memory_mb * 2**20, share)
     return Planner(orders, ratios, config.batch.lanes)
 

@@ -71,7 +71,7 @@ class Preparation:
         ]
         settings = {"task": self.task.encoding(), "sources": dict(sources)}
         self.key = _key(
-            workloads.code_digest(type(self.task)),
+            workloads.code_digest(config.task.type),
             settings,
             list(config.sources),
             _identity(list(_named_files(settings))),
@@ -104,7 +104,8 @@ class Preparation:
 
     def fit(self, parent: dict[str, Any] | None = None) -> dict[str, Any]:
         """The task's state, fitted on the training records and merged with that of the run it starts from."""
-        path = f"{self.cache}/state-{_key(self.key, [self._files_key(name, 'train') for name in self.config.sources])}.json"
+        key = _key(self.key, [self._files_key(name, "train") for name in self.config.sources])
+        path = f"{self.cache}/state-{key}.json"
         try:
             fitted = storage.read_json(path)["state"]
         except (FileNotFoundError, ValueError):

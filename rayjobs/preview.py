@@ -1,6 +1,7 @@
 """`check`: what a config would train on, without training."""
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from rayjobs import starting
 from rayjobs.config.loading import with_values
 from rayjobs.config.schema import Config
+from rayjobs.config.stages import Stages
 from rayjobs.data.blocks import Notes
 from rayjobs.data.curves import Curve
 from rayjobs.data.planner import Planner
@@ -30,7 +32,7 @@ def preview(config: Config) -> dict[str, Any]:
     preparation = starting.checked_preparation(config, cache)
     sampled = preparation.raw_bytes("train") > WHOLE_BYTES
     if sampled:
-        limits = {
+        limits: dict[str, float] = {
             f"sources.{name}.limit": min(source.limit or SAMPLE_RECORDS, SAMPLE_RECORDS)
             for name, source in config.sources.items()
         }
@@ -100,14 +102,15 @@ def _mix(planner: Planner, steps: int) -> dict[str, Any]:
     }
 
 
-def _course(preparation: Preparation, planner: Planner, name: str, curve: Curve, steps: int) -> list[float]:
+def _course(preparation: Preparation, planner: Planner, name: str, curve: Curve, steps: int) -> list[float | None]:
     """A knob's value in each step or, if its curve counts epochs, in each epoch."""
-    points = steps
+    stages, pace = Stages(preparation.config), 1.0
     if getattr(curve, "unit", "steps") == "epochs":
-        points = int(np.ceil(preparation.config.train.epochs or steps / max(planner.steps_for(10) / 10, 1)))
-    return [
-        knob_values({name: curve}, preparation.task, time, time)[name] for time in range(min(points, COURSE_POINTS))
-    ]
+        epochs = preparation.config.train.epochs or 10
+        pace = planner.steps_for(epochs) / epochs
+    times = range(min(math.ceil(steps / pace - 1e-9), COURSE_POINTS))
+    curves = (stages.at(round(time * pace)).curriculum for time in times)
+    return [knob_values(each, preparation.task, time, time).get(name) for time, each in enumerate(curves)]
 
 
 def _clipped(value: Any) -> str:
@@ -119,11 +122,13 @@ def as_text(found: dict[str, Any]) -> str:
     config, mix = found["config"], found["mix"]
     batch = config["batch"]
     lines = [
-        f"{config['task']['type']}: {found['steps']:,} steps of {batch['size']:,} {batch['unit']} in {batch['lanes']} lane(s)"
+        f"{config['task']['type']}: {found['steps']:,} steps of {batch['size']:,} {batch['unit']} in "
+        f"{batch['lanes']} lane(s)"
     ]
     if found["sampled"]:
         lines.append(
-            f"The data is large, so all figures are for its first {SAMPLE_RECORDS:,} records. `rayjobs prepare` reads it all."
+            f"The data is large, so all figures are for its first {SAMPLE_RECORDS:,} records. "
+            "`rayjobs prepare` reads it all."
         )
     for name, source in found["sources"].items():
         lines.append(f"\nsource {name}")
@@ -146,9 +151,8 @@ def as_text(found: dict[str, Any]) -> str:
             config["curriculum"][name]["unit"] if isinstance(config["curriculum"][name], dict) else "steps"
         ).removesuffix("s")
         stride = max(len(course) // 30, 1)
-        lines.append(
-            f"\nknob {name}, every {f'{stride} {unit}s' if stride > 1 else unit}: {' '.join(number(round(each, 2)) for each in course[::stride])}"
-        )
+        values = " ".join(number(each and round(each, 2)) for each in course[::stride])
+        lines.append(f"\nknob {name}, every {f'{stride} {unit}s' if stride > 1 else unit}: {values}")
     if search := config["search"]:
         lines += ["\nsearch", *(f"  {key}: {_clipped(values)}" for key, values in search["space"].items())]
     return "\n".join(lines)

@@ -13,8 +13,10 @@ from rayjobs.errors import UserError
 from rayjobs.settings import is_uri
 
 CONFIG, SUMMARY, EXPERIMENT, TRIAL = "config.yaml", "summary.json", "experiment.json", "trial.json"
-_FREE = ("resources.", "search.", "root.", "cache.", "task.type.", "train.steps.", "train.epochs.")
-_FREE += ("train.log_every.", "train.save_every.", "train.keep.", "train.trace.")
+_FREE = (
+    *("resources.", "search.", "root.", "cache.", "task.type."),
+    *(f"train.{key}." for key in ("steps", "epochs", "log_every", "save_every", "keep", "trace")),
+)
 
 
 def read_summary(folder: str) -> dict[str, Any]:
@@ -67,11 +69,16 @@ def read_state(folder: str) -> dict[str, Any]:
     return experiment["state"]
 
 
-def refuse_changes(folder: str, before: dict[str, Any], now: dict[str, Any], free: tuple[str, ...] = ()) -> None:
+def refuse_changes(
+    folder: str,
+    before: dict[str, Any],
+    now: dict[str, Any],
+    free: tuple[str, ...] = (),
+    remedy: str = "Undo the change to resume it, or choose another --out.",
+) -> None:
     keys = [key for key in before | now if not key.startswith(free) and before.get(key) != now.get(key)]
     changes = [f"  {key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}" for key in keys]
     if changes:
-        remedy = "Undo the change to resume it, or choose another --out."
         raise UserError("\n".join([f"{folder} was started as a different experiment:", *changes[:12], remedy]))
 
 
@@ -129,6 +136,18 @@ def run_folder(path: str | os.PathLike[str]) -> str:
             raise UserError(f"no trial of the sweep in {folder} has finished yet.")
         return f"{folder}/trials/{summary['best']['id']}"
     return folder
+
+
+def winning_values(sweep: str | os.PathLike[str]) -> dict[str, Any]:
+    """The searched values of a sweep's best trial, by dotted key."""
+    best = read_summary(storage.absolute(sweep)).get("best") or {}
+    if "params" not in best:
+        raise UserError(f"{sweep} is not a sweep with a finished trial.")
+    if best["parent"]:
+        raise UserError(
+            f"the winner in {sweep} changed its values as it ran, so they fit only its own length. Train its best.yaml."
+        )
+    return best["params"]
 
 
 def locate(path: str | os.PathLike[str], checkpoint: str | int = "best") -> Located:

@@ -1,16 +1,30 @@
-"""The base of every config section, and the types of settings that name a file."""
+"""The base of every config section, and the types of settings that name a file or a time."""
 
 import os
+import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, SerializationInfo, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    SerializationInfo,
+    ValidationInfo,
+)
 
 
 class Settings(BaseModel):
     """A config section: typed fields with defaults. Unknown keys are refused."""
 
     model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True, protected_namespaces=()
+        extra="forbid",
+        validate_default=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+        protected_namespaces=(),
     )
 
 
@@ -67,3 +81,17 @@ DataPath = Annotated[str, _anchored("root"), _relative("root")]
 
 NameOrPath = Annotated[str, _anchored("folder", if_exists=True), _relative("folder")]
 """A `ConfigPath` where that exists, and otherwise a name, such as a Hugging Face model's."""
+
+
+def seconds_of(duration: str) -> float:
+    if not (match := re.fullmatch(r"([0-9]+\.?[0-9]*) ?([smh])", duration)):
+        raise ValueError("should be a time such as 30s, 10m or 2h")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
+
+
+def _duration(text: str) -> str:
+    seconds_of(text)
+    return text
+
+
+Duration = Annotated[str, AfterValidator(_duration)]

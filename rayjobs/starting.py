@@ -1,11 +1,11 @@
 """From a config to a `Job`: prepare the data, and set up the run's folder or check that it can be resumed."""
 
-import json
 import os
 from typing import Any
 
-from rayjobs import checkpoints, runs, storage, uploads
+from rayjobs import checkpoints, runs, storage, uploads, workloads
 from rayjobs.config.schema import Config
+from rayjobs.config.stages import Stages
 from rayjobs.data.portions import Mapper
 from rayjobs.data.store import Store
 from rayjobs.engine.engine import knob_values
@@ -35,7 +35,8 @@ def checked_preparation(config: Config, cache: str) -> Preparation:
             preparation.reader(name, split)
     for settings in (config.optimizer, *config.optimizer.each.values()):
         optimizer_class(settings)
-    knob_values(config.curriculum, preparation.task, 0, 0)
+    for stage in Stages(config).configs:
+        knob_values(stage.curriculum, workloads.make_task(stage), 0, 0)
     Score.of(config, preparation.task, [phase for phase in preparation.task.phases() if phase.share][-1], last=True)
     return preparation
 
@@ -93,20 +94,20 @@ def open_run(config: Config, out: str, prepared: Prepared, *, resuming: bool) ->
         runs.refuse_changes(out, experiment["data"], data_of(prepared))
         if steps < experiment["steps"]:
             raise UserError(
-                f"{out} was started for {experiment['steps']:,} steps, and cannot be shortened to {steps:,}. Choose another --out."
+                f"{out} was started for {experiment['steps']:,} steps, and cannot be shortened to {steps:,}. "
+                "Choose another --out."
             )
         if steps > experiment["steps"]:
             notices.append(
-                f"extending from {experiment['steps']:,} to {steps:,} steps: from here on, the learning rate follows the longer run's schedule"
+                f"extending from {experiment['steps']:,} to {steps:,} steps: from here on, "
+                "the learning rate follows the longer run's schedule"
             )
     elif config.init_from.run:
         parent = runs.locate(config.init_from.run).checkpoint
-    # Through JSON, as a later resume will read them.
-    settings = json.loads(json.dumps(runs.settings_of(config)))
     storage.write_json(
         f"{out}/{runs.EXPERIMENT}",
         {
-            "settings": settings,
+            "settings": runs.settings_of(config),
             "data": data_of(prepared),
             "steps": steps,
             "valid": {name: os.path.basename(store.folder) for name, store in valid.items()},
@@ -115,7 +116,7 @@ def open_run(config: Config, out: str, prepared: Prepared, *, resuming: bool) ->
     )
     runs.write_config(out, config)
     runs.mark_as_mine(out)
-    blank = {"step": 0, "best": None, "sources": {}, "restarts": 0}
+    blank: dict[str, Any] = {"step": 0, "best": None, "sources": {}, "restarts": 0}
     runs.update_summary(
         out,
         blank

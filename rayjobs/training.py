@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rayjobs import runs, storage, uploads
-from rayjobs.config.loading import ConfigLike, Overrides, load_config
+from rayjobs import forking, runs, storage, uploads
+from rayjobs.config.loading import ConfigLike, Overrides, load_config, with_values
 from rayjobs.config.schema import Config
 from rayjobs.display import Display, duration, number, short
 from rayjobs.errors import RunFailed, Stopped, UserError
@@ -101,13 +101,22 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     in_process: bool = False,
+    fork: str | os.PathLike[str] | None = None,
+    best_of: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Train, or resume what is in `out`, and return the run's summary.
+
+    `fork` is a run or a checkpoint to go on from. `best_of` is a sweep whose winning values replace the config's.
 
     Raises `UserError` for a bad config or input, and `RunFailed` for a run that fails or diverges.
     """
     loaded, out = load_config(config, overrides), output_folder(config, out)
-    hint = resume_hint("train", config, overrides, out, *["--in-process"] * in_process)
+    if best_of:
+        loaded = load_config(with_values(loaded, runs.winning_values(best_of), os.fspath(best_of)), overrides)
+    flags = [
+        part for flag, path in (("--fork", fork), ("--best-of", best_of)) if path for part in (flag, os.fspath(path))
+    ]
+    hint = resume_hint("train", config, overrides, out, *flags, *["--in-process"] * in_process)
     with stop_request() as stop, Display() as display, ExitStack() as stack:
         from rayjobs import starting
 
@@ -121,6 +130,8 @@ def train(
         preparation = starting.checked_preparation(loaded, str(loaded.cache))
         stack.enter_context(owning(out, display))
         stack.enter_context(closing(cluster))
+        if fork:
+            loaded = forking.fork_into(out, os.fspath(fork), loaded)
         state = starting.resumable_state(loaded, out)
         if not in_process:
             cluster.check(loaded)
@@ -194,7 +205,8 @@ def _conclude(job: Job, report: Report, stop: StopRequest, display: Display, hin
     kept = f"{short(job.out)}/{best['checkpoint']}" if best else "none"
     if report.status == "diverged":
         raise RunFailed(
-            f"diverged by step {report.step:,}: the loss, weights or score are not finite. Lower optimizer.lr or set optimizer.clip. Best checkpoint: {kept}"
+            f"diverged by step {report.step:,}: the loss, weights or score are not finite. "
+            f"Lower optimizer.lr or set optimizer.clip. Best checkpoint: {kept}"
         )
     score = (
         f"best {best['metric']} {number(best['value'])} at step {best['step']:,}"

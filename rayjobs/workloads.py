@@ -103,9 +103,14 @@ def make_task(config: "Config", state: dict[str, Any] | None = None) -> "Task[An
     return task
 
 
-@cache
-def code_digest(task: type) -> str:
+def code_digest(name: str) -> str:
     """Changes with any code that may shape a task's prepared records. It is read once, as the code itself is."""
+    task: Any = task_class(name)
+    return _digest(task)
+
+
+@cache
+def _digest(task: Any) -> str:
     files = {*(PACKAGE / "data").rglob("*.py"), PACKAGE / "task.py", PACKAGE / "preparation.py"}
     digest = hashlib.sha256()
     for ancestor in task.__mro__:

@@ -146,3 +146,23 @@ def scripted_sweep(folder, curves, steps, every=1, mode="min"):
 def write_config(file, config):
     file.write_text(to_yaml(config))
     return file
+
+
+def population_sweep(folder):
+    space = {
+        "optimizer.lr": {"loguniform": [0.01, 1]},
+        "sources.b.ratio": {"uniform": [0, 2]},
+        "curriculum.scale.amplitude": {"choice": [1, 2, 3]},
+        "task.width": {"randint": [6, 9]},
+    }
+    config = toy_config(
+        folder,
+        {"a": 50, "b": 13},
+        batch={"lanes": 2},
+        curriculum={"scale": {"shape": "triangle", "amplitude": 2, "low": 1, "period": 4}},
+        optimizer={"momentum": 0.5},
+        train={"steps": 18, "eval_every": 3},
+        search={"scheduler": "pbt", "trials": 4, "space": space},
+    )
+    config["task"]["dropout"] = 0.1
+    return config

@@ -24,7 +24,7 @@ def _log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> I
         else:
             torch.addmm(bias, hidden[rows], weight.T, out=logits)
         if logits.dtype in (torch.float32, torch.float64):
-            yield rows, torch.log_softmax(logits, 1, out=logits)  # type: ignore[call-overload]
+            yield rows, torch.log_softmax(logits, 1, out=logits)
         else:
             yield rows, torch.log_softmax(logits, 1, dtype=torch.float32)
 
@@ -88,7 +88,7 @@ class _OutputLoss(torch.autograd.Function):
         return (losses if scale is None else losses * scale).sum()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         dtypes = ctx.dtypes[0], ctx.dtypes[1], ctx.dtypes[1]
         # Scaled in place and given away, so autograd keeps them without a copy. A second backward pass fails.
         gradients = ctx.gradients

@@ -12,16 +12,16 @@ from torch.utils._pytree import tree_map_only
 
 class _FullPrecision(nn.RNNBase):
     def __call__(self, inputs: Any, state: Any = None) -> Any:
-        kind = self.weight_ih_l0.device.type  # type: ignore[union-attr]
+        kind = next(self.parameters()).device.type
         if not torch.is_autocast_enabled(kind):
             return super().__call__(inputs, state)
         with torch.autocast(kind, enabled=False):
             return super().__call__(inputs.float(), tree_map_only(torch.Tensor, torch.Tensor.float, state))
 
 
-class LSTM(_FullPrecision, nn.LSTM):  # type: ignore[misc]
+class LSTM(_FullPrecision, nn.LSTM):
     pass
 
 
-class GRU(_FullPrecision, nn.GRU):  # type: ignore[misc]
+class GRU(_FullPrecision, nn.GRU):
     pass

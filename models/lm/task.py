@@ -89,8 +89,8 @@ class LanguageModelling(Task[settings.Settings, settings.Source]):
         if self.settings.tokenizer:
             counts = Counter(dict(enumerate(np.bincount(encode_texts(self._given_tokenizer, texts)[0]).tolist())))
         else:
-            counts = count_words(texts, lower=self.settings.vocab.lower)
-        counts[None] = len(texts)
+            counts = Counter[Any](count_words(texts, lower=self.settings.vocab.lower))
+        counts.update({None: len(texts)})
         return counts
 
     def fit(self, counts: Mapping[str, Counter[Any]]) -> dict[str, Any]:

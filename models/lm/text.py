@@ -20,7 +20,7 @@ def fit_state(settings: Settings, counts: Counter[Any]) -> dict[str, Any]:
         tokenizer = load_tokenizer(settings.tokenizer)
         size = max(tokenizer.get_vocab().values()) + 1
         uses = [0] * len(SPECIALS) + [counts[index] for index in range(size)]
-        state = {"tokenizer": tokenizer.to_str()}
+        state: dict[str, Any] = {"tokenizer": tokenizer.to_str()}
     else:
         vocabulary = Vocabulary.fit(counts, settings.vocab)
         uses = [0] * len(SPECIALS) + [counts[word] for word in vocabulary.words[len(SPECIALS) :]]
@@ -36,7 +36,7 @@ class Codec:
         self.vocabulary = Vocabulary(**state.get("vocabulary", {"words": SPECIALS}))
 
     def stream(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of lines, with an end marker before the first and after each; and each line's length with its marker."""
+        """Ids with an end marker before the first line and after each, and each line's length with its marker."""
         if self.tokenizer:
             ids, lengths = encode_texts(self.tokenizer, texts)
             ids += len(SPECIALS)

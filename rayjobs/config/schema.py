@@ -4,7 +4,6 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -19,21 +18,19 @@ from rayjobs.config.document import plain
 from rayjobs.config.search import Search
 from rayjobs.data.curves import Curve, peak_of
 from rayjobs.data.sources import Batch, Source
-from rayjobs.settings import ConfigPath, Settings
+from rayjobs.settings import ConfigPath, Duration, Settings
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
-def seconds_of(duration: str) -> float:
-    if not (match := re.fullmatch(r"([0-9]+\.?[0-9]*) ?([smh])", duration)):
-        raise ValueError("should be a number of steps, or a time such as 30s, 10m or 2h")
-    return float(match[1]) * _SECONDS[match[2]]
+CHANGEABLE = "optimizer.lr, optimizer.clip, schedule, curriculum and the sources' ratios"
 
 
-def _duration(text: str) -> str:
-    seconds_of(text)
-    return text
+def is_changeable(key: str) -> bool:
+    """Whether a setting can change in mid-run, with the optimiser's state and the data's position kept."""
+    return bool(
+        re.match(r"(optimizer\.(each\.[^.]+\.)?(lr|clip)|schedule|curriculum|sources\.[^.]+\.ratio)(\.|$)", key)
+    )
 
 
 class OptimizerSettings(Settings):
@@ -110,7 +107,7 @@ class Train(Settings):
     """The run's length in passes over the main source. An override of either length replaces the other."""
     eval_every: PositiveInt | None = None
     """Steps between evaluations; by default a tenth of the run. The last step is always evaluated."""
-    save_every: PositiveInt | Annotated[str, AfterValidator(_duration)] = "10m"
+    save_every: PositiveInt | Duration = "10m"
     """Steps between checkpoints, or a time. Every evaluation is saved too."""
     log_every: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`."""
@@ -161,12 +158,25 @@ class Resources(Settings):
     """A kind of GPU, by Ray's name for it."""
     restarts: NonNegativeInt = 10
     """How often lost workers are replaced, with no new checkpoint in between, before the run fails."""
-    wait: Annotated[str, AfterValidator(_duration)] = "30m"
+    wait: Duration = "30m"
     """How long to wait for a cluster to grow or come free."""
 
     @property
     def worker_range(self) -> tuple[int, int]:
         return (self.workers, self.workers) if isinstance(self.workers, int) else self.workers
+
+
+class Change(Settings):
+    step: NonNegativeInt
+    """The change holds from the step after this one."""
+    set: Annotated[dict[str, Any], BeforeValidator(plain)]
+    """New values by dotted key: the rate, clipping, the schedule, knobs and ratios."""
+
+    @model_validator(mode="after")
+    def _in_mid_run(self) -> Self:
+        if fixed := [key for key in self.set if not is_changeable(key)]:
+            raise ValueError(f"{fixed[0]} cannot change in mid-run; only {CHANGEABLE} can")
+        return self
 
 
 class TaskSection(Settings):
@@ -194,6 +204,8 @@ class Config(Settings):
     train: Train
     init_from: InitFrom = Field(default_factory=InitFrom)
     resources: Resources = Field(default_factory=Resources)
+    changes: list[Change] = Field(default_factory=list)
+    """Settings that change in mid-run, in order of step. Forks and population-based training write these."""
     search: Search | None = None
 
     _folder: str = PrivateAttr(default=".")
@@ -213,6 +225,10 @@ class Config(Settings):
             return ("sources",), "every ratio is 0, so there is nothing to train on"
         if self.train.epochs and not peak_of(self.main.ratio):
             return ("train", "epochs"), f"the main source, {self.main.name}, has ratio 0. Give train.steps"
+        if (steps := [change.step for change in self.changes]) != sorted(steps):
+            return ("changes",), "list them in order of step"
+        if self.search and self.search.scheduler == "pbt" and not any(map(is_changeable, self.search.space)):
+            return ("search", "scheduler"), f"pbt needs something in the space that it can change: {CHANGEABLE}"
         least, most = self.resources.worker_range
         if least > most:
             return ("resources", "workers"), "the minimum comes first"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, model_serializer, model_validator
 
 from rayjobs.config.document import plain
-from rayjobs.settings import Settings
+from rayjobs.settings import Duration, Settings
 
 MAX_TRIALS = 100_000
 
@@ -59,8 +59,8 @@ class Search(Settings):
     """How many trials to run. By default, each point of a pure grid once, and otherwise 16 or the grid's size."""
     algorithm: Literal["optuna", "random", "grid"] = "optuna"
     """Optuna's TPE, which also learns from pruned trials; random draws; or every combination of listed values."""
-    scheduler: Literal["asha", "none"] = "asha"
-    """Whether to prune trials that fall behind."""
+    scheduler: Literal["asha", "pbt", "none"] = "asha"
+    """Prune trials that fall behind; or replace them with forks of the best, in a population of `trials`."""
     reduction: int = Field(default=3, ge=2)
     """ASHA keeps one trial in this many at each rung, and rungs lie this factor apart."""
     grace: PositiveInt | None = None
@@ -71,11 +71,15 @@ class Search(Settings):
     """The score to compare, in place of `train.metric`."""
     mode: Literal["min", "max"] | None = None
     """Which way is better, in place of `train.mode`."""
+    time: Duration | None = None
+    """Start no more trials once the sweep has run this long, over all its commands, and one has finished."""
     target: float | None = None
     """Start no more trials once one has finished with a score this good."""
 
     @model_validator(mode="after")
-    def _listed_for_a_grid(self) -> Self:
+    def _coherent(self) -> Self:
+        if self.scheduler == "pbt" and (self.time or self.target is not None):
+            raise ValueError("a population finishes all at once, so pbt takes no time or target")
         if self.algorithm == "grid" and (
             keys := [key for key, each in self.space.items() if not (each.grid or each.choice)]
         ):

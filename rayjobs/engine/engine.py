@@ -11,7 +11,7 @@ import numpy as np
 
 from rayjobs import checkpoints, runs, workloads
 from rayjobs.checkpoints import Checkpoint
-from rayjobs.config.schema import seconds_of
+from rayjobs.config.stages import Stages
 from rayjobs.data.curves import Curve, value_at
 from rayjobs.data.feed import Feed, Fetch, fetch_here
 from rayjobs.data.planner import Deal, Position
@@ -27,6 +27,7 @@ from rayjobs.engine.schedule import Timeline, lr_factor
 from rayjobs.engine.scoring import Score
 from rayjobs.job import Job, Report, make_planner
 from rayjobs.seeding import seed_everything
+from rayjobs.settings import seconds_of
 from rayjobs.task import Lane, Phase, Task, to_device
 
 SUMMARY_SECONDS = 10
@@ -50,6 +51,7 @@ class Engine:
         self.recorder = recorder
         self.task = workloads.make_task(config, runs.read_state(job.out))
         self.timeline = Timeline.of(self.task.phases(), job.steps, config.train.eval_every)
+        self.stages = Stages(config)
         self.planner = make_planner(config, job.train)
         latest: Checkpoint | None = group.share(recorder and recorder.latest)[0]
         self.learner = Learner(config, self.task, group, fresh=latest is None, parent=job.parent)
@@ -106,17 +108,17 @@ class Engine:
     def _step(self, pause: Callable[[], bool]) -> tuple[dict[str, Any], bool]:
         """One optimiser update. Returns the settings that it ran with, and whether to pause."""
         progress, phase, epoch = self.progress, self.phase, self.planner.epoch
-        within = progress.step - progress.phase_start
+        config, within = self.stages.at(progress.step), progress.step - progress.phase_start
         turn = phase.turns[within % len(phase.turns)]
-        factor = lr_factor(
-            self.config.schedule, within + 1, self.timeline.lengths[phase.name], epoch - progress.phase_start_epoch
-        )
-        lr = self.learner.updaters[turn].settings.lr * phase.lr_scale * factor
-        knobs, ratios = knob_values(self.config.curriculum, self.task, progress.step, epoch), self.planner.ratios()
+        optimizer, length = config.optimizer.each.get(turn, config.optimizer), self.timeline.lengths[phase.name]
+        factor = lr_factor(config.schedule, within + 1, length, epoch - progress.phase_start_epoch)
+        lr = optimizer.lr * phase.lr_scale * factor
+        knobs, ratios = knob_values(config.curriculum, self.task, progress.step, epoch), self.planner.ratios()
         deals = self.planner.next_step()
         progress.step += 1
         works = [work for lane in self.lanes if (work := self._build(lane, deals[lane], knobs, turn))]
-        entries, paused = self.learner.update(turn, works, Counter(deal.source for deal in deals), lr, pause)
+        lanes = Counter(deal.source for deal in deals)
+        entries, paused = self.learner.update(turn, works, lanes, lr, optimizer.clip, pause)
         self._entries += [(progress.step, entry) for entry in entries]
         line = {"lr": lr, "epoch": epoch, **{f"curriculum/{name}": value for name, value in knobs.items()}}
         return line | {f"ratio/{name}": ratio for name, ratio in ratios.items() if len(ratios) > 1}, paused
@@ -212,7 +214,7 @@ class Engine:
         score = Score.of(self.config, self.task, self.phase, last=self.phase is self.timeline.phases[-1])
         with self.learner.average.applied():
             metrics = self.evaluator.run(self.job.valid, "valid", progress.step, progress.phase)
-        value = score.value(metrics) if self.job.valid else None
+        value = progress.score = score.value(metrics) if self.job.valid else None
         if not self.learner.is_finite() or (value is not None and not math.isfinite(value)):
             self.diverged = True
         elif value is None or not progress.best or score.beats(value, progress.best["value"]):
@@ -253,19 +255,18 @@ class Engine:
             self._summarised_at = time.monotonic()
 
     def _summary(self) -> dict[str, Any]:
-        progress, sources = self.progress, {}
-        for name, store in self.job.train.items():
-            sources[name] = {"records": store.records, "skipped": store.noted("skipped"), "cut": store.noted("cut")}
-            sources[name] |= {
-                "batches": self.planner.position.batches[name],
-                "passes": round(self.planner.passes(name), 4),
-            }  # type: ignore[dict-item]
-        summary = {
-            "status": self.status,
-            "step": progress.step,
-            "steps": self.job.steps,
-            "seconds": round(progress.seconds, 3),
+        progress, planner = self.progress, self.planner
+        sources = {
+            name: {
+                "records": store.records,
+                "skipped": store.noted("skipped"),
+                "cut": store.noted("cut"),
+                "batches": planner.position.batches[name],
+                "passes": round(planner.passes(name), 4),
+            }
+            for name, store in self.job.train.items()
         }
+        summary = {"status": self.status, "step": progress.step, "seconds": round(progress.seconds, 3)}
         summary |= {"best": progress.best, "sources": sources, "workers": self.group.size}
         return summary | ({"phases": progress.bests} if len(self.timeline.phases) > 1 else {})
 
@@ -283,4 +284,5 @@ class Engine:
         self.group.share("written")
         report, self.report = self.report, Report("running")
         report.status, report.step, report.best = self.status, self.progress.step, self.progress.best
+        report.score = self.progress.score
         return report

@@ -50,7 +50,7 @@ class Gradients:
     def compute(
         self, works: Sequence[Work], lanes: Counter[str], parameters: list[nn.Parameter], pause: Callable[[], bool]
     ) -> tuple[list[Entry], bool]:
-        """Leave the step's gradient in `parameters`. Returns this worker's losses, and whether any worker asks to pause.
+        """Leave the step's gradient in `parameters`. Returns this worker's losses, and whether any asks to pause.
 
         A source's loss is its sum over its count in all lanes, weighted by its share of the step's `lanes`.
         """

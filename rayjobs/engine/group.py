@@ -56,7 +56,7 @@ class Group:
         """Every worker's message, by rank."""
         if self.size == 1:
             return [message]
-        messages = [None] * self.size
+        messages: list[Any] = [None] * self.size
         with _talking():
             dist.all_gather_object(messages, message, self._messages)
         failures = [each for each in messages if isinstance(each, Failure)]

@@ -45,7 +45,13 @@ class Learner:
         self.gradients = Gradients(task, self.model, group, config.batch.lanes, dtype)
 
     def update(
-        self, turn: str, works: Sequence[Work], lanes: Counter[str], lr: float, pause: Callable[[], bool]
+        self,
+        turn: str,
+        works: Sequence[Work],
+        lanes: Counter[str],
+        lr: float,
+        clip: float | None,
+        pause: Callable[[], bool],
     ) -> tuple[list[Entry], bool]:
         """One optimiser's step. Returns this worker's losses, and whether any worker asks to pause."""
         updater = self.updaters[turn]
@@ -57,7 +63,7 @@ class Learner:
             return sum(self.group.share(sum(float(total) for _, name, total, _ in entries if name == "loss")))
 
         result = self.gradients.compute(works, lanes, updater.parameters, pause)
-        updater.step(lr, self.gradients.scaler, again)
+        updater.step(lr, clip, self.gradients.scaler, again)
         self.average.update()
         return result
 

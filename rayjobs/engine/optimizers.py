@@ -40,7 +40,6 @@ def _fusable(kind: type, arguments: dict[str, Any], device: torch.device) -> boo
 
 class Updater:
     def __init__(self, settings: OptimizerSettings, parameters: Iterable[nn.Parameter], device: torch.device) -> None:
-        self.settings = settings
         self.parameters = [each for each in dict.fromkeys(parameters) if each.requires_grad]
         if not self.parameters:
             raise UserError("the model has no parameter to train.")
@@ -64,7 +63,7 @@ class Updater:
         except (ValueError, TypeError) as error:
             raise UserError(f"optimizer: {error}") from None
 
-    def step(self, lr: float, scaler: torch.amp.GradScaler, again: Callable[[], float]) -> None:
+    def step(self, lr: float, clip: float | None, scaler: torch.amp.GradScaler, again: Callable[[], float]) -> None:
         """Clip and apply the gradients. `again` recomputes them and the loss, which only L-BFGS asks for."""
         active = [
             each
@@ -75,8 +74,8 @@ class Updater:
             scaler.unscale_(optimizer)
             for group in optimizer.param_groups:
                 group["lr"] = lr
-        if self.settings.clip:
-            nn.utils.clip_grad_norm_(self.parameters, self.settings.clip, foreach=True)
+        if clip:
+            nn.utils.clip_grad_norm_(self.parameters, clip, foreach=True)
         for optimizer in active:
             if isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.step(again)

@@ -13,6 +13,8 @@ class Progress:
     phase_start_epoch: int = 0
     stale: int = 0
     """Evaluations since the best."""
+    score: float | None = None
+    """Of the latest evaluation."""
     bests: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each phase's best evaluation: `step`, `metric`, `mode`, `value`, `checkpoint` and all its `metrics`."""
     means: dict[str, list[float]] = field(default_factory=dict)

@@ -37,7 +37,8 @@ class Recorder:
 
     def _newest_whole(self) -> Checkpoint | None:
         """The newest whose best weights are whole too, since it resumes exactly. Failing that, the newest alone."""
-        steps, faults, orphan = checkpoints.published(self.out), {}, None
+        steps, orphan = checkpoints.published(self.out), None
+        faults: dict[str, None] = {}
         for step in reversed(steps):
             try:
                 checkpoint = Checkpoint.open(f"{self.out}/{checkpoints.name_of(step)}")

@@ -56,6 +56,7 @@ def load_part(model: nn.Module, tensors: Mapping[str, Tensor], part: str | None,
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise UserError(
-            f"the weights of {origin} do not fit this model: {'; '.join(faults[:3])}{more}. Match its settings, or load less with init_from.part."
+            f"the weights of {origin} do not fit this model: {'; '.join(faults[:3])}{more}. "
+            "Match its settings, or load less with init_from.part."
         )
     model.load_state_dict({name: tensors[name] for name in wanted}, strict=False)

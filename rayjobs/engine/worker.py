@@ -37,7 +37,7 @@ class Worker:
             if self.recorder and str(error.filename).startswith(job.out):
                 raise self.recorder.cannot_write(error) from None
             raise
-        if report.status != "running":
+        if report.status != "running" or (instruction.release and report.step >= instruction.until):
             self.close()
         return report
 

@@ -93,7 +93,8 @@ class Capacity:
             have = f"The cluster has {_listed(self.now)}"
             grown = f", and can grow to {_listed(self.at_most)}" if self.at_most else ""
             raise UserError(
-                f"resources: wanted {wanted} worker(s) of {describe(worker_needs(resources))} each, and only {room} fit. {have}{grown}. Lower resources.workers, cpus or gpus."
+                f"resources: wanted {wanted} worker(s) of {describe(worker_needs(resources))} each, "
+                f"and only {room} fit. {have}{grown}. Lower resources.workers, cpus or gpus."
             )
 
 

@@ -124,7 +124,8 @@ class Cluster:
         where = "this machine" if self.embedded else "the cluster"
         hint = " (set resources.gpus=1 for GPUs)" if asked.gpus is None and not gpus and not self.embedded else ""
         self.display.say(
-            f"on {where}: {count} worker(s){'' if alone else ' per trial'}, each with {describe(worker_needs(resolved))}{hint}"
+            f"on {where}: {count} worker(s){'' if alone else ' per trial'}, "
+            f"each with {describe(worker_needs(resolved))}{hint}"
         )
         return resolved
 

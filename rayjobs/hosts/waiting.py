@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import ray
 
-from rayjobs.config.schema import Resources, seconds_of
+from rayjobs.config.schema import Resources
 from rayjobs.display import Display, duration
 from rayjobs.errors import RunFailed
 from rayjobs.hosts.capacity import Capacity, describe, worker_needs
+from rayjobs.settings import seconds_of
 
 POLL_SECONDS = 3
 REPEAT_SECONDS = 120

@@ -43,18 +43,20 @@ class _Dispatch(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if self.stopping() or not (started := self.policy.start_next()):
-            for gang in self._idle_gangs() if self.turns else []:  # the sweep is winding down, so let their nodes go
-                self.gangs.remove(gang)
-                self.dismissed.append(gang)
-                gang.dismiss()
+            for idle in (
+                self._idle_gangs() if self.turns and not self.policy.pauses else []
+            ):  # the sweep is winding down, so let their nodes go
+                self.gangs.remove(idle)
+                self.dismissed.append(idle)
+                idle.dismiss()
             return None if self.turns else Searcher.FINISHED
         trial, job, rungs = started
-        gang = None
+        gang: Gang | None = None
         if self.resources.worker_range[1] > 1:
             if not self._idle_gangs():
                 self.gangs.append(Gang(self.resources))
             gang = self._idle_gangs()[0]
-        assignment = Assignment(packed(job), job.steps, tuple(rungs), gang and gang.line)
+        assignment = Assignment(packed(job), job.steps, tuple(rungs), gang.line if gang else None, self.policy.pauses)
         self.turns[trial_id] = trial, assignment, gang
         return {"assignment": assignment}
 
@@ -72,6 +74,10 @@ class _Dispatch(Searcher):
         self.heard.discard(trial_id)
         if error and not self.stopping():
             self.policy.lost(trial)
+
+    def close_gangs(self, *, patient: bool) -> None:
+        for gang in self.gangs + self.dismissed:
+            gang.close(patient=patient)
 
     def save(self, checkpoint_path: str) -> None:
         """Nothing to save: see `_TUNE_SETTINGS`."""
@@ -119,7 +125,7 @@ def run_on_tune(policy: Policy, resources: Resources, slots: int, stop: Callable
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="rayjobs-", ignore_cleanup_errors=True))
         stack.enter_context(patch.dict(os.environ, _TUNE_SETTINGS))
         stack.enter_context(patch("ray.tune.tune.ExperimentAnalysis"))  # it would read back files that we never use
-        stack.callback(lambda: [gang.close(patient=attached) for gang in dispatch.gangs + dispatch.dismissed])
+        stack.callback(dispatch.close_gangs, patient=attached)
         # In a thread, where Tune leaves SIGINT alone.
         running = stack.enter_context(ThreadPoolExecutor(1)).submit(
             tune.run,

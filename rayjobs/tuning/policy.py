@@ -14,6 +14,7 @@ from rayjobs.engine.schedule import Timeline
 from rayjobs.errors import RunFailed, UserError
 from rayjobs.job import Job, Report, run_length
 from rayjobs.preparation import Preparation
+from rayjobs.settings import seconds_of
 from rayjobs.tuning.proposals import Proposals
 from rayjobs.tuning.pruning import rungs_of, survives
 from rayjobs.tuning.trials import Trial, load_trials, ranked, trial_id
@@ -24,6 +25,9 @@ RULE = "the best evaluation of each trial that ran to its end"
 
 
 class Policy:
+    pauses = False
+    """Whether a trial gives up its slot at each rung."""
+
     def __init__(self, config: Config, search: Search, out: str, display: Display, mapper: Mapper) -> None:
         """Prepare the data, and take up whatever an earlier command left in `out`."""
         self.search = search
@@ -58,7 +62,9 @@ class Policy:
             trial.status, trial.ended, trial.losses = "stopped", None, 0
 
     def _claim(self, steps: int) -> None:
-        search = self.search.model_dump(mode="json", exclude={"trials", "concurrency", "target", "space"})
+        search = self.search.model_dump(
+            mode="json", exclude={"concurrency", "target", "time", "space"} | (set() if self.pauses else {"trials"})
+        )
         settings = runs.settings_of(self.config) | {f"search.{key}": value for key, value in search.items()}
         settings |= {f"search.space.{key}": each.model_dump() for key, each in self.search.space.items()}
         now = json.loads(
@@ -88,18 +94,17 @@ class Policy:
     def winner(self) -> Trial | None:
         return next(iter(ranked([trial for trial in self.trials if trial.status == "finished"])), None)
 
+    def out_of_budget(self) -> bool:
+        """Whether the target is reached or the time is spent. Either way there must be a winner to show."""
+        if not (winner := self.winner()) or not (best := winner.best):
+            return False
+        target, sign = self.search.target, 1 if best["mode"] == "min" else -1
+        reached = target is not None and sign * best["value"] <= sign * target
+        return reached or (self.search.time is not None and self.seconds >= seconds_of(self.search.time))
+
     def remaining(self) -> int:
         """How many more trials there are to start."""
-        best = self.winner()
-        if best and best.best and self.search.target is not None:
-            reached = (
-                best.best["value"] <= self.search.target
-                if best.best["mode"] == "min"
-                else best.best["value"] >= self.search.target
-            )
-            if reached:
-                return len(self.queue)
-        return len(self.queue) + max(self.proposals.total - len(self.trials), 0)
+        return len(self.queue) + (0 if self.out_of_budget() else max(self.proposals.total - len(self.trials), 0))
 
     def hopeless(self) -> bool:
         """Whether a fault seems to hit every trial: several failed, none got further, and no one value is to blame."""
@@ -120,7 +125,7 @@ class Policy:
             trial.status, trial.error = "running", None
             trial.save(self.out)
             try:
-                config = with_values(self.config, trial.params, f"trial {trial.id}")
+                config = self.config_of(trial)
                 state = starting.resumable_state(config, trial.folder(self.out))
                 prepared = self._prepare(Preparation(config, str(config.cache)))
                 job, _ = starting.open_run(config, trial.folder(self.out), prepared, resuming=state is not None)
@@ -135,8 +140,7 @@ class Policy:
         if self.queue:
             return self.queue.pop(0)
         if self.remaining():
-            self.trials.append(Trial(trial_id(len(self.trials)), self.proposals.next(self.trials)))
-            return self.trials[-1]
+            return self._new_trial()
         pruned = [trial for trial in self.trials if trial.status == "pruned"]
         if pruned and not any(trial.status in ("finished", "running") for trial in self.trials):
             # Every trial that was let through diverged or failed, so the best of the rest runs to its end.
@@ -145,6 +149,21 @@ class Policy:
             trial.ended = None
             return trial
         return None
+
+    def _new_trial(self) -> Trial:
+        self.trials.append(Trial(trial_id(len(self.trials)), self.proposals.next(self.trials)))
+        return self.trials[-1]
+
+    def config_of(self, trial: Trial) -> Config:
+        changes = [*(change.model_dump() for change in self.config.changes), *trial.changes]
+        values = (trial.start or trial.params) | {"changes": sorted(changes, key=lambda change: change["step"])}
+        return with_values(self.config, values, f"trial {trial.id}")
+
+    def _at_rung(self, trial: Trial, rung: int, report: Report) -> str:
+        """The trial's status from here."""
+        assert trial.cost is not None
+        trial.rungs.append((rung, trial.cost))
+        return "running" if survives(trial, self.trials, self.search.reduction) else "pruned"
 
     def hear(self, trial: Trial, report: Report, rung: int | None = None) -> bool:
         """Take a trial's report, made at `rung` or between two. Returns whether the trial goes on."""
@@ -155,11 +174,11 @@ class Policy:
             trial.step, trial.best = report.step, report.best
         status = report.status
         if status == "running" and rung is not None and trial.cost is not None:
-            trial.rungs.append((rung, trial.cost))
-            status = "running" if survives(trial, self.trials, self.search.reduction) else "pruned"
-            if status == "running":
+            status = self._at_rung(trial, rung, report)
+            if status in ("running", "stopped"):
+                trial.status = status
                 trial.save(self.out)
-        if status != "running":
+        if status not in ("running", "stopped"):
             self._end(trial, status)
         self.summarise("running")
         return status == "running"
@@ -196,7 +215,7 @@ class Policy:
         done = sum(each.ended is not None for each in self.trials)
         self.display.progress(
             done,
-            max(self.proposals.total, done),
+            max(self.proposals.total, len(self.trials)),
             f"trial {trial.id} {status} at step {trial.step:,}{score}  {params}",
             notable=True,
         )
@@ -212,16 +231,22 @@ class Policy:
                 self._written = winner
                 # From its own folder, since that has the resources that it ran with.
                 ran = runs.read_summary(winner.folder(self.out))["resources"]
-                runs.write_config(self.out, with_values(self.config, winner.params | {"resources": ran}), "best.yaml")
+                runs.write_config(self.out, with_values(self.config_of(winner), {"resources": ran}), "best.yaml")
             best = {
                 "id": winner.id,
                 "params": winner.params,
+                "parent": winner.parent,
                 **winner.best,
                 "checkpoint": f"trials/{winner.id}/{winner.best['checkpoint']}",
             }
         trials = [
             {"id": each.id, "params": each.params, "status": each.status, "step": each.step, "value": each.value}
-            | {"metrics": each.best and each.best["metrics"], "ended": each.ended, "error": each.error}
+            | {
+                "metrics": each.best and each.best["metrics"],
+                "ended": each.ended,
+                "parent": each.parent,
+                "error": each.error,
+            }
             for each in self.trials
         ]
         summary = {

@@ -7,7 +7,7 @@ from typing import Any
 from rayjobs.config.loading import flattened
 from rayjobs.config.schema import Config
 from rayjobs.config.search import MAX_TRIALS, Range, Search
-from rayjobs.data.randomness import key_of
+from rayjobs.data.randomness import key_of, uniform
 from rayjobs.errors import UserError
 from rayjobs.tuning.trials import Trial
 
@@ -16,18 +16,24 @@ RANDOM_START = 6
 REDRAWS = 30
 
 
-def _draw(values: Range, uniform: float) -> Any:
+def draw(values: Range, place: float) -> Any:
+    """The value at a place in [0, 1) along a range."""
     if values.kind in ("choice", "grid"):
-        return values.values[int(uniform * len(values.values))]
-    low, high = values.values
+        return values.values[int(place * len(values.values))]
     whole = values.kind.endswith("int")
-    span = (low, high + whole)
-    value = (
-        span[0] * (span[1] / span[0]) ** uniform
-        if values.kind.startswith("log")
-        else span[0] + (span[1] - span[0]) * uniform
-    )
-    return min(math.floor(value), high) if whole else _tidy(value, values)
+    low, high = values.values[0], values.values[1] + whole
+    value = low * (high / low) ** place if values.kind.startswith("log") else low + (high - low) * place
+    return min(math.floor(value), high - 1) if whole else _tidy(value, values)
+
+
+def place_of(values: Range, value: Any) -> float:
+    """The inverse of `draw`."""
+    if values.kind in ("choice", "grid"):
+        return (values.values.index(value) + 0.5) / len(values.values)
+    whole = values.kind.endswith("int")
+    scale = math.log if values.kind.startswith("log") else float
+    low, high = scale(values.values[0]), scale(values.values[1] + whole)
+    return (scale(value + whole / 2) - low) / (high - low)
 
 
 def _tidy(value: float, values: Range) -> float:
@@ -70,8 +76,7 @@ class Proposals:
             fixed[key] = values[index]
         for attempt in range(REDRAWS):
             drawn = {
-                key: _draw(each, (key_of(self.seed, "search", number, attempt, key) >> 11) / 2**53)
-                for key, each in self.free.items()
+                key: draw(each, uniform(self.seed, "search", number, attempt, key)) for key, each in self.free.items()
             }
             if not number:
                 drawn |= {
@@ -79,7 +84,13 @@ class Proposals:
                     for key, each in self.free.items()
                     if key in self.own and _holds(each, self.own[key])
                 }
-            elif self.free and self.search.algorithm == "optuna" and number >= RANDOM_START and not attempt:
+            elif (
+                self.free
+                and self.search.algorithm == "optuna"
+                and any(each.ended is not None for each in trials)
+                and number >= RANDOM_START
+                and not attempt
+            ):
                 drawn = self._modelled(trials)
             params = {key: (fixed | drawn)[key] for key in self.search.space}
             if repr(params) not in self._tried:

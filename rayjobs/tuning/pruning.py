@@ -8,11 +8,13 @@ from rayjobs.tuning.trials import Trial
 
 
 def rungs_of(search: Search, evaluations: Sequence[int]) -> list[int]:
-    """The evaluations nearest to a third of the run, a ninth, and so on."""
+    """The evaluations nearest to a third of the run, a ninth, and so on. A population meets at every one."""
     allowed = [step for step in evaluations[:-1] if step >= (search.grace or 0)]
     if search.scheduler == "none" or not allowed:
         return []
-    rungs, ideal = set(), evaluations[-1] / search.reduction
+    if search.scheduler == "pbt":
+        return allowed
+    rungs, ideal = set[int](), evaluations[-1] / search.reduction
     while not rungs or ideal * math.sqrt(search.reduction) >= allowed[0]:
         rungs.add(min(allowed, key=lambda step: abs(math.log(step / ideal))))
         ideal /= search.reduction

@@ -22,6 +22,7 @@ class Assignment:
     steps: int
     rungs: tuple[int, ...]
     gang: Line | None
+    pauses: bool
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class Slot(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        report = self._run(Instruction(self.rungs[0] if self.rungs else self.assignment.steps, STRETCH_SECONDS))
+        report = self._run(
+            Instruction(self.rungs[0] if self.rungs else self.assignment.steps, STRETCH_SECONDS, self.assignment.pauses)
+        )
         report.lines = []
         rung = self.rungs.pop(0) if self.rungs and report.step >= self.rungs[0] else None
         return {"outcome": Outcome(report, rung), "step": report.step}

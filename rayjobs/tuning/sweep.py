@@ -28,13 +28,15 @@ def tune(config: ConfigLike, overrides: Overrides = (), *, out: str | os.PathLik
     loaded, out = load_config(config, overrides), output_folder(config, out)
     if not (search := loaded.search):
         raise UserError(
-            "the config has no `search` section. Add one, such as search: {space: {optimizer.lr: {loguniform: [1e-4, 1e-2]}}}"
+            "the config has no `search` section. Add one, such as search: "
+            "{space: {optimizer.lr: {loguniform: [1e-4, 1e-2]}}}"
         )
     if search.metric or search.mode:
         loaded = with_values(loaded, {"train.metric": search.metric or loaded.train.metric, "train.mode": search.mode})
     with stop_request() as stop, Display() as display, ExitStack() as stack:
         from rayjobs import starting
         from rayjobs.tuning.policy import Policy
+        from rayjobs.tuning.population import Population
 
         cluster = Cluster(display, stop, loaded.resources)
         loaded.cache = starting.cache_folder(loaded, None if cluster.embedded else out)
@@ -42,7 +44,7 @@ def tune(config: ConfigLike, overrides: Overrides = (), *, out: str | os.PathLik
         stack.enter_context(owning(out, display))
         stack.enter_context(closing(cluster))
         cluster.check(loaded)
-        policy = Policy(loaded, search, out, display, cluster.map)
+        policy = (Population if search.scheduler == "pbt" else Policy)(loaded, search, out, display, cluster.map)
         runs.write_config(out, loaded)
         describe_data(policy.prepared, display)
         if policy.remaining() or not policy.winner():
@@ -56,7 +58,11 @@ def _run(policy: "Policy", cluster: Cluster, stop: StopRequest) -> None:
 
     room = cluster.capacity().workers_at_most(resources) // resources.worker_range[0]
     slots = max(min(room, policy.search.concurrency or room, policy.remaining()), 1)
-    rungs = f"pruning at step {', '.join(map(str, policy.rungs))}" if policy.rungs else "no pruning"
+    rungs = (
+        f"{'meeting' if policy.pauses else 'pruning'} at step {', '.join(map(str, policy.rungs[:10]))}"
+        if policy.rungs
+        else "no pruning"
+    )
     trials = f"{policy.remaining()} {'more ' if policy.trials else ''}trials of {policy.config.train.steps:,} steps"
     policy.display.say(f"sweeping in {short(policy.out)}: {trials}, {slots} at a time, {rungs}")
     policy.summarise("running")
@@ -92,7 +98,8 @@ def _conclude(policy: "Policy", stop: StopRequest, hint: str) -> dict[str, Any]:
     if errors:
         failed = [trial.id for trial in policy.trials if trial.status == "failed"]
         say(
-            f"failed: trial {', '.join(failed[:10])}{', ...' if failed[10:] else ''}: {str(errors[0]).splitlines()[-1]} (more in {short(policy.out)}/summary.json)"
+            f"failed: trial {', '.join(failed[:10])}{', ...' if failed[10:] else ''}: "
+            f"{str(errors[0]).splitlines()[-1]} (more in {short(policy.out)}/summary.json)"
         )
     say(f"{counts} in {duration(policy.seconds)}; ranked by {summary['ranking']}")
     say(f"best: trial {winner.id}, {winner.best['metric']} {number(winner.value)} at step {winner.best['step']:,}")

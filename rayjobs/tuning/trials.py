@@ -21,6 +21,10 @@ class Trial:
     """How often its slot was lost."""
     ended: float | None = None
     """The sweep's seconds so far when it ended."""
+    parent: str | None = None
+    """The trial that it was forked from. It then began with the values in `start`, and `changes` led to `params`."""
+    start: dict[str, Any] | None = None
+    changes: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def value(self) -> float | None:
@@ -45,8 +49,8 @@ def trial_id(number: int) -> str:
 def load_trials(sweep: str) -> list[Trial]:
     trials: list[Trial] = []
     while storage.exists(path := f"{sweep}/trials/{trial_id(len(trials))}/{runs.TRIAL}"):
-        record = storage.read_json(path)
-        trials.append(Trial(**record | {"rungs": [tuple(rung) for rung in record["rungs"]]}))
+        trials.append(trial := Trial(**storage.read_json(path)))
+        trial.rungs = [(step, cost) for step, cost in trial.rungs]
     return trials
 
 

@@ -28,7 +28,7 @@ def store_of(folder, lengths, block_bytes=200):
 
 def planner_of(stores, ratios, batch, memory=2**30):
     orders = {name: Order(store, batch, key, memory) for key, (name, store) in enumerate(stores.items())}
-    return Planner(orders, dict(zip(stores, ratios, strict=True)), batch.lanes)
+    return Planner(orders, lambda _: dict(zip(stores, ratios, strict=True)), batch.lanes)
 
 
 def counted(*sizes):

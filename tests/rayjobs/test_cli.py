@@ -117,7 +117,8 @@ def test_a_default_run_is_private_quiet_and_leaves_nothing(starter, tmp_path):  
 @pytest.mark.skipif(not private.available(), reason="needs network namespaces, unshare and ip")
 def test_the_privacy_check_notices_an_open_listener_and_a_request():
     code = "import os, socket, time; s = socket.create_server(('', 0)); time.sleep(1)\n"
-    code += "socket.create_connection(('127.0.0.1', os.environ['http_proxy'].split(':')[2])).sendall(b'GET x\\n'); time.sleep(0.3)"
+    code += "port = os.environ['http_proxy'].split(':')[2]\n"
+    code += "socket.create_connection(('127.0.0.1', port)).sendall(b'GET x\\n'); time.sleep(0.3)"
     done = subprocess.run(
         [sys.executable, private.__file__, sys.executable, "-c", code], capture_output=True, text=True
     )

@@ -12,7 +12,7 @@ DOCSTRING_MODULES = 60
 
 def _sentences(texts: Iterable[str]) -> list[str]:
     """Each sentence of prose once, so that no held-out one is also trained on, with punctuation split off."""
-    found = {}
+    found: dict[str, None] = {}
     for paragraph in (each for text in texts for each in re.split(r"\n\s*\n", text)):
         for sentence in re.split(r"(?<=[.?!]) (?=[A-Z])", " ".join(paragraph.split())):
             words = re.findall(r"\w+|[^\w\s\"*`]", sentence.lower())

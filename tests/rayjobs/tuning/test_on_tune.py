@@ -9,7 +9,17 @@ import pytest
 
 import rayjobs
 from rayjobs import runs
-from tests.support import assert_same_run, command, environment, scripted_sweep, toy_config, trace, train, write_config
+from tests.support import (
+    assert_same_run,
+    command,
+    environment,
+    population_sweep,
+    scripted_sweep,
+    toy_config,
+    trace,
+    train,
+    write_config,
+)
 
 
 def test_two_worker_trials_share_gangs_and_leave_nothing_behind(ray_cluster, all_cpus_come_free, tmp_path, capsys):
@@ -100,3 +110,9 @@ def test_an_impossible_request_is_refused_at_once(ray_cluster, tmp_path, resourc
         match=rf"wanted 1 worker\(s\) of .*{wanted}.*only 0 fit. The cluster has 1 node\(s\) with 4 CPU",
     ):
         rayjobs.train(toy_config(tmp_path, resources=resources), out=tmp_path / "run")
+
+
+def test_a_population_in_two_slots_replays(ray_cluster, tmp_path):
+    summary = rayjobs.tune(population_sweep(tmp_path), {"search.concurrency": 2}, out=tmp_path / "sweep")
+    assert summary["best"]["parent"]
+    assert train(tmp_path / "sweep/best.yaml", tmp_path / "again")["best"]["value"] == summary["best"]["value"]

@@ -16,23 +16,26 @@ from rayjobs.hosts.gang import packed
 from rayjobs.hosts.remote_worker import RemoteWorker
 from rayjobs.job import Instruction
 from rayjobs.tuning.policy import Policy
+from rayjobs.tuning.population import Population
 from rayjobs.tuning.proposals import Proposals
 from rayjobs.tuning.pruning import rungs_of
 from rayjobs.tuning.trials import Trial
-from tests.support import scripted_sweep, toy_config, train
+from tests.support import assert_same_run, population_sweep, scripted_sweep, toy_config, train
 
 
 def sweep(config, out, overrides=(), kill_during=None):
     """Returns the policy, and the trials that ran."""
     loaded, ran = load_config(config, overrides), []
-    policy = Policy(loaded, loaded.search, str(out), Display(), map)
+    policy = (Population if loaded.search.scheduler == "pbt" else Policy)(
+        loaded, loaded.search, str(out), Display(), map
+    )
     with closing(RemoteWorker(Group(local_device(0)))) as worker:
         while started := policy.start_next():
             trial, job, rungs = started
             ran.append(trial.id)
             for rung in [*rungs, None]:
-                report = worker.run(packed(job), Instruction(rung or job.steps))
-                if trial.id == kill_during:
+                report = worker.run(packed(job), Instruction(rung or job.steps, release=policy.pauses))
+                if kill_during in (trial.id, len(ran)):
                     return policy, ran
                 if not policy.hear(trial, report, rung):
                     break
@@ -161,3 +164,38 @@ def test_optuna_closes_in_on_a_minimum_sooner_than_chance(tmp_path):
         return sum(trial.value for trial in trials[15:])
 
     assert late_distance("optuna") < late_distance("random") * 0.7
+
+
+def test_a_time_budget_ends_the_sweep_once_it_has_a_winner(tmp_path):
+    policy, ran = sweep(
+        scripted_sweep(tmp_path, [["nan"], [1], [0.5]], steps=1), tmp_path / "sweep", {"search.time": "0s"}
+    )
+    assert (ran, policy.winner().value) == (["000", "001"], 1)
+
+
+def test_a_proxy_sweeps_values_apply_to_a_larger_config(tmp_path):
+    config = toy_config(
+        tmp_path, search={"space": {"optimizer.lr": {"grid": [0.01, 0.7]}, "batch.size": {"grid": [9]}}}
+    )
+    sweep(config, tmp_path / "sweep")
+    rayjobs.train(
+        config, {"task.width": 32, "batch.size": 4}, out=tmp_path / "large", in_process=True, best_of=tmp_path / "sweep"
+    )
+    used = rayjobs.load(tmp_path / "large").config
+    assert (used.optimizer.lr, used.task.width, used.batch.size) == (0.7, 32, 4)
+
+
+def test_a_population_resumes_and_its_winners_schedule_replays(tmp_path):
+    config = population_sweep(tmp_path)
+    whole, _ = sweep(config, tmp_path / "whole")
+    assert [trial.status for trial in whole.trials].count("finished") == 4
+    assert len(whole.trials) == 4 + len(whole.rungs) == 9
+    winner = whole.winner()
+    assert winner.changes
+    assert winner.params["task.width"] == winner.start["task.width"]
+    assert train(tmp_path / "whole/best.yaml", tmp_path / "again")["best"]["value"] == winner.value
+    assert_same_run(tmp_path / "whole/trials" / winner.id, tmp_path / "again")
+
+    for turns in (3, 2, 1, 6, 4):
+        sweep(config, tmp_path / "parts", kill_during=turns)
+    assert outcomes(sweep(config, tmp_path / "parts")[0]) == outcomes(whole)
