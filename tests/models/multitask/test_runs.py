@@ -10,6 +10,7 @@ import rayjobs
 from rayjobs import workloads
 from rayjobs.config.loading import load_config
 from rayjobs.models import multitask
+from rayjobs.preview import preview
 
 SMALL = ["task.scratch.width=16", "task.scratch.layers=1", "resources.cpus=1"]
 
@@ -86,6 +87,15 @@ def test_no_window_for_any_answer_names_the_length_setting(train, tmp_path):
     (tmp_path / "long.jsonl").write_text(json.dumps(row))
     with pytest.raises(rayjobs.UserError, match=r"task\.max_length"):
         train("run", f"sources.questions.train={tmp_path}/long.jsonl", "task.max_length=8")
+
+
+def test_scenario_24_a_project_saved_on_windows_previews_the_same(project, tmp_path):
+    (tmp_path / "data").mkdir()
+    for file in [project / "train.yaml", *(project / "data").glob("*.*.*")]:
+        (tmp_path / file.relative_to(project)).write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    clean, windows = (preview(load_config(folder / "train.yaml"))["sources"] for folder in (project, tmp_path))
+    assert windows == clean
+    assert [source["records"] for source in windows.values()] == [1200, 300, 600]
 
 
 def test_the_starter_learns_every_head(project, tmp_path):
