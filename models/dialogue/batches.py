@@ -20,6 +20,8 @@ class Texts(NamedTuple):
     CPU's fused kernel. So time is cut into bands of doubling length, each padded over only the rows that reach it.
     """
 
+    bands: list[tuple[int, int]]
+    """The steps and rows of each band. Its rows are the first in `order`."""
     ids: Tensor
     rows: Tensor
     """The text that each token is in, [tokens]."""
@@ -29,8 +31,6 @@ class Texts(NamedTuple):
     """The last token of each text, [texts]."""
     order: Tensor
     """The texts from the longest down, [texts]."""
-    bands: list[tuple[int, int]]
-    """The steps and rows of each band. Its rows are the first in `order`."""
     places: Tensor
     """Each token's place in the flattened bands, [tokens]."""
 
@@ -47,8 +47,8 @@ class Texts(NamedTuple):
             start = stop
         heights = np.concatenate([np.full(steps, height) for steps, height in bands])
         places = (heights.cumsum() - heights)[positions] + order.argsort()[rows]
-        arrays = map(torch.from_numpy, (ids.astype(np.int64, copy=False), rows, positions, ends - 1, order))
-        return cls(*arrays, bands, torch.from_numpy(places))
+        arrays = ids.astype(np.int64, copy=False), rows, positions, ends - 1, order, places
+        return cls(bands, *map(torch.from_numpy, arrays))
 
     @property
     def longest(self) -> int:

@@ -20,19 +20,18 @@ from rayjobs.data.readers.pairs import SIDES, pair_reader
 from rayjobs.data.records import Encoded, Records
 from rayjobs.data.sources import Split
 from rayjobs.data.vocabulary import BOS, EOS, PAD, UNK, Vocabulary
-from rayjobs.models.dialogue import losses, scores
+from rayjobs.models.dialogue import losses, scores, settings
 from rayjobs.models.dialogue.batches import Pairs, Replies, Texts
 from rayjobs.models.dialogue.network import Dialogue
-from rayjobs.models.dialogue.settings import Settings, Source
 from rayjobs.models.layers.decoding import Hypothesis, beam_search
 from rayjobs.task import Lane, Phase, Task, device_of, to_device
 
 PREDICT_TOKENS = 1024
 
 
-class DialogueTask(Task[Settings, Source]):
-    Settings = Settings
-    Source = Source
+class DialogueTask(Task[settings.Settings, settings.Source]):
+    Settings = settings.Settings
+    Source = settings.Source
     metric = "perplexity"
     modes = MappingProxyType({"distinct_1": "max", "distinct_2": "max"})
 
@@ -40,13 +39,13 @@ class DialogueTask(Task[Settings, Source]):
     def vocabularies(self) -> dict[str, Vocabulary]:
         return {side: Vocabulary(**self.state[side]) for side in SIDES}
 
-    def reader(self, files: Files, source: Source, split: Split) -> Reader:
+    def reader(self, files: Files, source: settings.Source, split: Split) -> Reader:
         return pair_reader(files, source, split)
 
     def encoding(self) -> Any:
         return self.settings.model_dump(mode="json", include={"vocab", "share_vocab", *PairLimits.model_fields})
 
-    def survey(self, block: Block[Source]) -> Counter[Any]:
+    def survey(self, block: Block[settings.Source]) -> Counter[Any]:
         return count_pair_words(block, lower=self.settings.vocab.lower)
 
     def fit(self, counts: Mapping[str, Counter[Any]]) -> dict[str, Any]:
@@ -56,10 +55,10 @@ class DialogueTask(Task[Settings, Source]):
 
         return {side: fitted(side).state() for side in SIDES}
 
-    def encode(self, block: Block[Source]) -> Encoded:
+    def encode(self, block: Block[settings.Source]) -> Encoded:
         return encode_pairs(block, self.vocabularies["src"].encode, self.vocabularies["tgt"].encode, self.settings)
 
-    def lengths(self, records: Records, source: Source) -> np.ndarray:
+    def lengths(self, records: Records, source: settings.Source) -> np.ndarray:
         return pair_lengths(records)
 
     def build_model(self) -> Dialogue:
@@ -87,7 +86,7 @@ class DialogueTask(Task[Settings, Source]):
         if phase == "adversarial":
             model.freeze_judge()
 
-    def collate(self, records: Records, lane: Lane[Source]) -> Pairs:
+    def collate(self, records: Records, lane: Lane[settings.Source]) -> Pairs:
         replies = Replies.of(records.flat("tgt"), records.lengths("tgt"))
         by_tokens = self.settings.normalize == "tokens" and lane.turn != "discriminator"
         utterances = Texts.of(records.flat("src"), records.lengths("src"))
@@ -96,24 +95,24 @@ class DialogueTask(Task[Settings, Source]):
     def count(self, records: Records, batch: Pairs) -> float:
         return batch.divisor
 
-    def loss(self, model: Dialogue, batch: Pairs, lane: Lane[Source]) -> Tensor:
-        settings, memory = self.settings, model.memory.pooled(batch.utterances)
+    def loss(self, model: Dialogue, batch: Pairs, lane: Lane[settings.Source]) -> Tensor:
+        chosen, memory = self.settings, model.memory.pooled(batch.utterances)
         if lane.phase == "likelihood":
-            return losses.likelihood_loss(model, memory, batch.replies, settings.label_smoothing, lane)
-        sampled = to_device(Replies.listed(losses.draw(model, memory, settings)), memory.device)
+            return losses.likelihood_loss(model, memory, batch.replies, chosen.label_smoothing, lane)
+        sampled = to_device(Replies.listed(losses.draw(model, memory, chosen)), memory.device)
         if lane.turn == "discriminator":
             loss = losses.discriminator_loss(model, memory, batch.replies, sampled, lane)
-            forcing = settings.discriminator.teacher_forcing if lane.phase == "discriminator" else 0
+            forcing = chosen.discriminator.teacher_forcing if lane.phase == "discriminator" else 0
         else:
-            last = settings.adversarial
+            last = chosen.adversarial
             advantage, baseline_loss = losses.advantages(model, memory, sampled, last.baseline, lane)
-            loss = losses.policy_loss(model, memory, sampled, last.reward_weight * advantage, settings) + baseline_loss
+            loss = losses.policy_loss(model, memory, sampled, last.reward_weight * advantage, chosen) + baseline_loss
             forcing = last.teacher_forcing
         if not forcing:
             return loss
-        return loss + forcing * losses.likelihood_loss(model, memory, batch.replies, settings.label_smoothing, lane)
+        return loss + forcing * losses.likelihood_loss(model, memory, batch.replies, chosen.label_smoothing, lane)
 
-    def evaluate(self, model: Dialogue, batch: Pairs, lane: Lane[Source]) -> Mapping[str, Any]:
+    def evaluate(self, model: Dialogue, batch: Pairs, lane: Lane[settings.Source]) -> Mapping[str, Any]:
         memory = model.memory.pooled(batch.utterances)
         totals = scores.likelihood_totals(model, memory, batch.replies)
         if lane.phase != "likelihood":
@@ -122,7 +121,7 @@ class DialogueTask(Task[Settings, Source]):
             totals["searched"] = [best.tokens for best in self.search(model, memory)]
         return totals
 
-    def metrics(self, totals: dict[str, Any], source: Source) -> Mapping[str, Any]:
+    def metrics(self, totals: dict[str, Any], source: settings.Source) -> Mapping[str, Any]:
         return scores.metrics_of(totals)
 
     def search(self, model: Dialogue, memory: Tensor) -> list[Hypothesis]:
@@ -136,18 +135,17 @@ class DialogueTask(Task[Settings, Source]):
             **decode.model_dump(exclude={"allow_unknown"}),
         )
 
-    def predict(self, model: Dialogue, block: Block[Source]) -> list[Any]:
+    def predict(self, model: Dialogue, block: Block[settings.Source]) -> list[Any]:
         ids, lengths = self.vocabularies["src"].encode(source_texts(block))
         utterances = [each[: self.settings.truncate] for each in np.split(ids, lengths.cumsum()[:-1])]
-        lengths = lengths.clip(max=self.settings.truncate)
+        lengths = np.array([len(each) for each in utterances])
         spoken = np.flatnonzero(lengths)
         results: list[Any] = [{"reply": "", "score": None} for _ in block.rows]
         for group in by_length(lengths[spoken], PREDICT_TOKENS):
             rows = spoken[group]
-            texts = to_device(
-                Texts.of(np.concatenate([utterances[row] for row in rows]), lengths[rows]), device_of(model)
-            )
-            for row, best in zip(rows, self.search(model, model.memory.pooled(texts)), strict=True):
+            texts = Texts.of(np.concatenate([utterances[row] for row in rows]), lengths[rows])
+            memory = model.memory.pooled(to_device(texts, device_of(model)))
+            for row, best in zip(rows, self.search(model, memory), strict=True):
                 results[row] = {"reply": self.vocabularies["tgt"].decode(best.tokens), "score": best.score}
         return results
 
