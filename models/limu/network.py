@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rayjobs.models.layers.attention import attend
+from rayjobs.models.layers.dropout import Dropout
 from rayjobs.models.layers.recurrent import GRU
 from rayjobs.models.limu.settings import ClassifierSettings, EncoderSettings
 
@@ -88,14 +89,15 @@ class Classifier(nn.Module):
     def __init__(self, features: int, classes: int, settings: ClassifierSettings) -> None:
         super().__init__()
         self.standardize = nn.BatchNorm1d(features, affine=False) if settings.standardize else nn.Identity()
+        self.input_dropout = Dropout(settings.input_dropout)
         self.wide = GRU(features, 20, 2, batch_first=True)
         self.narrow = GRU(20, 10, batch_first=True)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.output = nn.Linear(10, classes)
 
     def forward(self, pieces: Tensor) -> Tensor:
         """Logits of [rows, steps, features]."""
-        pieces = self.standardize(pieces.flatten(0, 1)).view_as(pieces)
+        pieces = self.input_dropout(self.standardize(pieces.flatten(0, 1))).view_as(pieces)
         return self.output(self.dropout(self.narrow(self.wide(pieces)[0])[0][:, -1]))
 
 

@@ -49,6 +49,8 @@ class MaskSettings(settings.Settings):
 class ClassifierSettings(settings.Settings):
     dropout: float = Field(default=0.5, ge=0, lt=1)
     """Dropout before the last layer."""
+    input_dropout: float = Field(default=0, ge=0, lt=1)
+    """Dropout on the features that the GRU reads. The original has none."""
     standardize: bool = True
     """Give each input feature zero mean and unit variance over the labelled pieces. The original does not."""
 

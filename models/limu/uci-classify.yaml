@@ -4,6 +4,7 @@ task:
   mode: frozen
   split: {by: window}
   labels: {rate: 0.01}
+  classifier: {input_dropout: 0.4, dropout: 0.5}
 sources:
   uci:
     train: {data: uci-har/data_20_120.npy, labels: uci-har/label_20_120.npy}
@@ -11,5 +12,5 @@ sources:
     columns: {label: activity, subject: user}
     classes: [walk, upstairs, downstairs, sit, stand, lie]
 batch: {size: 128, eval_size: 1024}
-optimizer: {type: adam, lr: 5e-3}
+optimizer: {type: adam, lr: 1.5e-2}
 train: {steps: 200, eval_every: 20}
