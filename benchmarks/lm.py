@@ -6,25 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from benchmarks.harness import Row, engine_for, next_batches, race, run_steps
+from benchmarks.plain_lstm import DROPOUT, WIDTH, WINDOW, PlainModel
 
-WORDS, WIDTH, DROPOUT, STEPS = 10_000, 200, 0.2, 8
-
-
-class PlainModel(nn.Module):
-    def __init__(self, words: int) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(words, WIDTH)
-        self.lstm = nn.LSTM(WIDTH, WIDTH, 2, dropout=DROPOUT)
-        self.dropout = nn.Dropout(DROPOUT)
-        self.output = nn.Linear(WIDTH, words)
-        self.output.weight = self.embedding.weight
-        nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.output(self.dropout(self.lstm(self.dropout(self.embedding(inputs)))[0]))
+WORDS, STEPS = 10_000, 8
 
 
 def write_corpus(file: Path, tokens: int = 140_000) -> None:
@@ -38,7 +25,7 @@ def write_corpus(file: Path, tokens: int = 140_000) -> None:
 def lstm_config(folder: Path) -> dict[str, Any]:
     write_corpus(folder / "train.txt")
     return {
-        "task": {"type": "lm", "width": WIDTH, "layers": 2, "dropout": DROPOUT, "window": 35},
+        "task": {"type": "lm", "width": WIDTH, "layers": 2, "dropout": DROPOUT, "window": WINDOW},
         "sources": {"text": {"train": f"{folder}/train.txt"}},
         "batch": {"size": 700, "unit": "tokens"},
         "optimizer": {"type": "adam", "lr": 1e-3, "clip": 0.25},
@@ -52,7 +39,7 @@ def rows() -> list[Row]:
         model = PlainModel(len(engine.task.state["uses"])).to(device)
         optimizer = torch.optim.Adam(model.parameters(), 1e-3)
         batches = [
-            (batch["inputs"], batch["targets"].view(20, 35).T.flatten()) for batch, _ in next_batches(engine, STEPS)
+            (batch["inputs"], batch["targets"].view(-1, WINDOW).T.flatten()) for batch, _ in next_batches(engine, STEPS)
         ]
 
         def plain() -> None:

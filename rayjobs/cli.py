@@ -160,6 +160,7 @@ def report(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # JSON is UTF-8 in every locale
     try:
         app(prog_name="rayjobs")
     except (UserError, RunFailed) as error:

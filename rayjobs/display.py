@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from rayjobs.job import Report
 
 LINES_PER_RUN = 20
-SILENT_SECONDS = 120
+SILENT_SECONDS = 180
 
 
 def number(value: Any) -> str:
@@ -65,15 +66,26 @@ class Display:
         )
         self._task: TaskID | None = None
         self._log: str | None = None
-        self._said_at = time.monotonic()
+        self._started = self._said_at = time.monotonic()
         self._said_done = 0.0
+        self._latest = "starting"
+        self._ended = threading.Event()
 
     def __enter__(self) -> Self:
+        if not self.bar:
+            threading.Thread(target=self._break_silence, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ended.set()
         if self.bar and self._task is not None:
             self.bar.stop()
+
+    def _break_silence(self) -> None:
+        """In a thread, since one evaluation or one large file can take very long."""
+        while not self._ended.wait(SILENT_SECONDS / 10):
+            if time.monotonic() - self._said_at > SILENT_SECONDS:
+                self.say(f"still working, {duration(time.monotonic() - self._started)} in: {self._latest}")
 
     def log_to(self, folder: str) -> None:
         """From now on also keep every line, shown or not, in the folder's log."""
@@ -105,15 +117,15 @@ class Display:
             self.record(prefix + report.warned.rstrip())
 
     def progress(self, done: int, total: int, text: str, *, notable: bool = False) -> None:
-        """Move the bar. `text` also gets a line of its own if it is `notable` or follows a long silence, but only so
-        often that a log stays short."""
+        """Move the bar. `text` also gets a line of its own if it is `notable`, but only so often that a log
+        stays short."""
         if self.bar:
             if self._task is None:
                 self.bar.start()
                 self._task = self.bar.add_task(text, total=total, completed=done)
             self.bar.update(self._task, completed=done, total=total, description=text)
-        due = notable and (done == total or done - self._said_done >= total / LINES_PER_RUN)
-        if due or (not self.bar and time.monotonic() - self._said_at > SILENT_SECONDS):
+        self._latest = text
+        if notable and (done == total or done - self._said_done >= total / LINES_PER_RUN):
             self._said_done = done
             self.say(text)
         elif notable:

@@ -1,6 +1,7 @@
 """Using a trained model: evaluation, prediction and export, with no Ray."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -100,6 +101,8 @@ class Trained:
             raise UserError(
                 f"{type(self.task).__name__}.predict gave {len(results)} results for {len(block.rows)} rows."
             )
+        for (kind, reason), count in block.notes.counts.items():
+            print(f"{block.piece.file}: {count:,} {kind}, {reason}", file=sys.stderr)
         return finite(list(results))
 
     def _source(self, name: str | None) -> Source:

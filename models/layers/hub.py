@@ -13,7 +13,7 @@ def loading(setting: str, name: str) -> Iterator[Any]:
     try:
         import transformers
     except ImportError:
-        raise UserError(f"{setting} needs transformers: pip install 'rayjobs[pretrained]'") from None
+        raise UserError(f"{setting} needs transformers: pip install transformers") from None
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

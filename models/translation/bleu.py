@@ -7,7 +7,7 @@ import numpy as np
 
 from rayjobs.errors import UserError
 
-INSTALL = "pip install 'rayjobs[bleu]'"
+INSTALL = "pip install sacrebleu"
 
 
 def is_installed() -> bool:

@@ -150,6 +150,8 @@ class _Parser:
             node = yaml.compose(content, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+            if isinstance(content, bytes) and "\u00a0".encode() in content:
+                hint += " The file has no-break spaces; replace them with plain ones."
             problem = ", ".join(filter(None, [error.context, error.problem]))
             raise UserError(f"{self.at(error.problem_mark)}: not valid YAML: {problem}.{hint}") from None
         except yaml.reader.ReaderError as error:

@@ -12,6 +12,8 @@ from rayjobs.hosts.capacity import Capacity, describe, worker_needs
 from rayjobs.settings import seconds_of
 
 POLL_SECONDS = 3
+START_SECONDS = 20
+"""How long workers may take to start on a cluster with room, before that counts as waiting."""
 REPEAT_SECONDS = 120
 
 
@@ -37,7 +39,7 @@ class Waiting:
         request = f"{wanted} worker(s) of {describe(needs)} each"
         if fitting < wanted:
             reason = f"waiting for the cluster to grow: {request}, and {fitting} fit now"
-        elif now - self._since > 5 * POLL_SECONDS:
+        elif now - self._since > START_SECONDS:
             reason = f"waiting for {request} to start; {describe({name: free.get(name, 0) for name in needs})} is free"
         else:
             return

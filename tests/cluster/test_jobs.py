@@ -7,6 +7,7 @@ import pytest
 
 import rayjobs
 from rayjobs import runs
+from rayjobs.status import status_of
 from tests.support import (
     TOY,
     assert_same_experiment,
@@ -46,17 +47,21 @@ def summary(folder):
     return runs.read_summary(str(folder))
 
 
+def processes(rehearsal, argument):
+    """The processes of this cluster, and of no other, that were given an argument."""
+    import psutil  # Ray's own copy
+
+    found = psutil.process_iter(["cmdline", "environ"])
+    ours = [each for each in found if (each.info["environ"] or {}).get("RAY_TMPDIR") == rehearsal.reach["RAY_TMPDIR"]]
+    return [each for each in ours if argument in each.info["cmdline"]]
+
+
 def kill_node(rehearsal, place):
     """Kill the raylet and the workers of the node that a summary names, as the loss of its machine would."""
     import psutil
 
     node = next(node for node in rehearsal.workers() if node[-8:] in place)
-    (raylet,) = [
-        process
-        for process in psutil.process_iter(["cmdline"])
-        if f"--node_id={node}" in (line := process.info["cmdline"] or [])
-        and rehearsal.reach["RAY_TMPDIR"] in " ".join(line)
-    ]
+    (raylet,) = processes(rehearsal, f"--node_id={node}")
     for process in [*raylet.children(recursive=True), raylet]:
         with suppress(psutil.NoSuchProcess):
             process.kill()
@@ -110,6 +115,19 @@ def test_a_gpu_job_lands_on_a_gpu_node_saves_when_it_drains_and_stops(rehearsal,
     ]
     assert details["resources_total"]["GPU"] == 1
 
+    # Beside it, one job gives up waiting for that GPU, and another's driver is killed.
+    waiting = rehearsal.submit(
+        project, "train", "train.yaml", "resources.gpus=1", "resources.wait=5s", "--out", "waits"
+    )
+    doomed = rehearsal.submit(project, "train", "train.yaml", *settings[1:], "--out", "doomed")
+    rehearsal.until(lambda: summary(rehearsal.storage / "doomed").get("nodes"), doomed)
+    assert rehearsal.outcome(waiting) == "FAILED"
+    assert "of waiting for 1 worker(s) of 1 CPU + 1 GPU each to start" in rehearsal.log(waiting)
+    for process in processes(rehearsal, "doomed"):
+        process.kill()
+    rehearsal.until(lambda: list(rehearsal.workers()) == [node], job, seconds=75)
+    assert status_of(str(rehearsal.storage / "doomed"))["status"] == "stopped"
+
     rehearsal.ray(
         "drain-node",
         "--node-id",
@@ -153,3 +171,11 @@ def test_what_cannot_work_fails_in_the_logs_first_lines(rehearsal, project):  # 
     job = rehearsal.submit(project, "train", "train.yaml", "--out", "missing")
     assert rehearsal.outcome(job) == "FAILED"
     assert "data/a.txt. It did not travel with the job" in "".join(rehearsal.log(job).splitlines()[:5])
+
+
+def test_a_job_runs_from_this_checkout(rehearsal, starter):
+    config = starter("lm") / "train.yaml"
+    job = rehearsal.submit(Path(__file__).parents[2], "train", config, "train.steps=3", "--out", "checkout")
+    assert rehearsal.outcome(job) == "SUCCEEDED", rehearsal.log(job)
+    assert summary(rehearsal.storage / "checkout")["step"] == 3
+    assert list(Path(rehearsal.reach["RAY_TMPDIR"]).glob("ray/session_latest/**/rayjobs/models/lm/task.py"))

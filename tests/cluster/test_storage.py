@@ -1,4 +1,4 @@
-"""Two nodes that share no folder, with and without a real S3-compatible server."""
+"""A fixed cluster whose nodes share no folder: with a real S3-compatible server, and with a node that joins late."""
 
 import os
 import shutil
@@ -18,7 +18,16 @@ from cluster.local import RAY, free_ports, head_environment, ray_process
 from rayjobs import checkpoints, runs, storage
 from rayjobs.report.page import write_report
 from rayjobs.status import status_of
-from tests.support import assert_same_weights, command, environment, history, train, write_config
+from tests.support import (
+    assert_same_experiment,
+    assert_same_weights,
+    command,
+    environment,
+    history,
+    toy_config,
+    train,
+    write_config,
+)
 
 CAN_MOUNT = (
     shutil.which("unshare") and not subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode
@@ -34,6 +43,17 @@ BUCKET = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "RES_OPTIONS": "attempts:0",  # between nodes, torch's rendezvous looks up its peers' names
 }
+
+# `ray start --address` refuses to add a node to a cluster that is held to loopback.
+JOIN = """
+import signal, sys
+from ray._private import node, parameter
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+settings = parameter.RayParams(gcs_address=sys.argv[1], num_cpus=2, num_gpus=0, object_store_memory=100 << 20, **ports)
+joined = node.Node(settings, head=False, spawn_reaper=False)
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 def until(condition, seconds=180):
@@ -75,21 +95,19 @@ def apart():
         stack.enter_context(ray_process([*head, *common], settings, folder / "head.log"))
         until((folder / "ray/ray_current_cluster").exists)
         hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(folder)]
-        for node in (1, 2):
-            stack.enter_context(
-                ray_process(
-                    [*hidden, RAY, "start", f"--address=127.0.0.1:{port}", "--num-cpus=2", *common],
-                    settings | {"PYTHONUNBUFFERED": "1"},
-                    folder / f"{node}.log",
-                )
-            )
-            until(lambda node=node: "Ray runtime started" in (folder / f"{node}.log").read_text())
-        yield (
-            folder,
-            {name: value for name, value in settings.items() if name.startswith("RAY_")}
-            | BUCKET
-            | {"RAY_ADDRESS": f"127.0.0.1:{port}"},
-        )
+
+        @contextmanager
+        def node(name):
+            line = [*hidden, sys.executable, "-c", JOIN, f"127.0.0.1:{port}"]
+            with ray_process(line, settings | {"PYTHONUNBUFFERED": "1"}, log := folder / f"{name}.log") as process:
+                until(lambda: process.poll() is not None or "Ray runtime started" in log.read_text(), 60)
+                assert process.poll() is None, log.read_text()
+                yield
+
+        stack.enter_context(node("first"))
+        stack.enter_context(node("second"))
+        reach = {name: value for name, value in settings.items() if name.startswith("RAY_")}
+        yield folder, reach | BUCKET | {"RAY_ADDRESS": f"127.0.0.1:{port}"}, node
 
 
 @contextmanager
@@ -136,7 +154,7 @@ def config_in(folder, root):
 
 
 def test_what_cannot_work_fails_before_step_one(apart, starter):  # scenarios 12 and 19
-    folder, reach = apart
+    folder, reach, _ = apart
     config = config_in(folder, str(starter("lm") / "corpora"))
     for setting, wanted in (("resources.gpus=1", "2 CPU + 1 GPU"), ("resources.cpus=3", "3 CPU")):
         done = command("train", config, setting, "--out", folder / "run", env=reach)
@@ -156,7 +174,7 @@ def test_what_cannot_work_fails_before_step_one(apart, starter):  # scenarios 12
 
 @pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS (`weed`)")
 def test_a_run_in_a_bucket_outlives_its_driver_and_an_outage(apart, starter, tmp_path, monkeypatch):
-    folder, reach = apart
+    folder, reach, _ = apart
     for name, value in BUCKET.items():
         monkeypatch.setenv(name, value)
     config, out = config_in(folder, "s3://bucket/corpora"), "s3://bucket/runs/one"
@@ -195,7 +213,6 @@ def test_a_run_in_a_bucket_outlives_its_driver_and_an_outage(apart, starter, tmp
         with s3_server(tmp_path / "server"):
             said = second.communicate(timeout=400)[1]
             assert second.returncode == 0, said
-            assert "cannot write to s3://bucket/runs/one, and will try" in said
             assert [rayjobs.load(out, checkpoint=step).step for step in published] == published
             assert len(set(runs.read_summary(out)["nodes"])) == 2
             assert rayjobs.load(out).evaluate()["perplexity"] == pytest.approx(runs.read_summary(out)["best"]["value"])
@@ -208,3 +225,32 @@ def test_a_run_in_a_bucket_outlives_its_driver_and_an_outage(apart, starter, tmp
     assert (tmp_path / "copy/trace.jsonl").read_text() == (tmp_path / "here/trace.jsonl").read_text()
     assert history(tmp_path / "copy") == [pytest.approx(line, rel=1e-4) for line in history(tmp_path / "here")]
     assert_same_weights(tmp_path / "copy", tmp_path / "here", tolerance=1e-5)
+
+
+def test_a_run_starts_small_and_grows_when_a_node_joins(apart, tmp_path):
+    _, reach, node = apart
+    config = toy_config(
+        tmp_path, batch={"lanes": 3}, optimizer={"lr": 0.01}, train={"steps": 10**6, "eval_every": 10**6}
+    )
+    config["task"] |= {"dropout": 0.2, "sleep": 0.05}
+    file, out = write_config(tmp_path / "train.yaml", config), tmp_path / "run"
+    line = [sys.executable, "-m", "rayjobs", "train", file, "resources.workers=[1,9]", "resources.cpus=2", "--out", out]
+    with (
+        subprocess.Popen(line, env=environment(reach), stderr=subprocess.PIPE, text=True) as driver,
+        ExitStack() as stack,
+    ):
+        stack.callback(driver.kill)
+        until(lambda: len(runs.read_summary(str(out)).get("nodes", ())) == 2 and history(out))
+        stack.enter_context(node("third"))
+        until(lambda: runs.read_summary(str(out)).get("workers") == 3)
+        driver.terminate()
+        said = driver.communicate()[1]
+    assert (driver.returncode, "there is room for 3 workers" in said, "restarted on 3 worker(s) from step" in said) == (
+        143,
+        True,
+        True,
+    )
+    assert "from step 0" not in said
+    steps = runs.read_summary(str(out))["step"]
+    train(config, tmp_path / "here", {"task.sleep": 0, "train.steps": steps, "sources.a.valid": None})
+    assert_same_experiment(out, tmp_path / "here")

@@ -48,6 +48,16 @@ def stopping_at(monkeypatch, steps):
     monkeypatch.setattr(Engine, "_step", signalled)
 
 
+def assert_two_workers_equal_one(gang, config, folder, settings):
+    train(config, folder / "one", settings)
+    report = train_on(gang, config, folder / "two", settings)
+    assert (report.status, report.error) == ("finished", None)
+    assert trace(folder / "two") == trace(folder / "one")
+    assert_same_weights(folder / "two", folder / "one", tolerance=1e-5)
+    one, two = ([line["loss"] for line in history(folder / name)] for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-4)
+
+
 @every_workload
 def test_resume_is_exact_and_workers_do_not_matter(name, starter, two_workers, tmp_path, monkeypatch):
     config = starter(name) / "train.yaml"
@@ -60,14 +70,13 @@ def test_resume_is_exact_and_workers_do_not_matter(name, starter, two_workers, t
         train(config, tmp_path / "parts", SHORT)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
-    train(config, tmp_path / "one", PLAIN_SGD)
-    report = train_on(two_workers, config, tmp_path / "two", PLAIN_SGD)
-    assert (report.status, report.error) == ("finished", None)
-    assert trace(tmp_path / "two") == trace(tmp_path / "one")
-    assert_same_weights(tmp_path / "two", tmp_path / "one", tolerance=1e-5)
-    assert [line["loss"] for line in history(tmp_path / "two")] == pytest.approx(
-        [line["loss"] for line in history(tmp_path / "one")], rel=1e-4
-    )
+    assert_two_workers_equal_one(two_workers, config, tmp_path, PLAIN_SGD)
+
+
+def test_workers_do_not_matter_to_a_pretrained_encoder_or_a_classifier_on_it(starter, two_workers, tmp_path):
+    assert_two_workers_equal_one(two_workers, starter("limu") / "pretrain.yaml", tmp_path / "encoder", PLAIN_SGD)
+    frozen = {"init_from": str(tmp_path / "encoder/one"), "task.mode": "frozen"}
+    assert_two_workers_equal_one(two_workers, starter("limu") / "train.yaml", tmp_path, PLAIN_SGD | frozen)
 
 
 @every_workload

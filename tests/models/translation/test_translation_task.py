@@ -147,7 +147,7 @@ def test_without_sacrebleu_auto_warns_and_always_stops_at_the_start(monkeypatch,
     monkeypatch.setitem(sys.modules, "sacrebleu.metrics", None)
     task, model, records = build()
     assert "bleu" not in scored(task, model, [records])
-    assert "rayjobs[bleu]" in caplog.text
+    assert "pip install sacrebleu" in caplog.text
     task, model, _ = build(bleu="always")
     with pytest.raises(UserError, match=r"rayjobs\[bleu\]"):
         task.initialize(model)

@@ -14,6 +14,7 @@ from rayjobs.engine.optimizers import _CLASSES
 from rayjobs.engine.schedule import Timeline, lr_factor
 from rayjobs.task import Phase
 from tests.support import assert_same_weights, history, numbered, toy_config, trace, train, weights, write_lines
+from tests.toy import FromDataset
 
 
 def untrained(config, out):
@@ -153,6 +154,41 @@ def test_a_map_style_dataset_needs_no_files(tmp_path):
     train(config, tmp_path / "parts", {"train.steps": 7})
     train(config, tmp_path / "parts")
     assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_dataset_is_built_once_and_alike_in_every_process(tmp_path):
+    built = []
+
+    class Random(FromDataset):
+        def dataset(self, source, split):
+            built.append((split, (x := torch.randn(20, 1)).sum().item()))
+            return self.Noisy(x, x)
+
+    config = toy_config(tmp_path) | {"task": {"type": Random}, "sources": {"line": {}}}
+    train(config, tmp_path / "run")
+    assert len(built) == 4  # each split, in prepare and in the engine
+    assert len({total for _, total in built}) == 1
+
+
+def test_a_parameter_in_another_memory_order_resumes_exactly(tmp_path):
+    class Transposed(FromDataset):
+        def build_model(self):
+            model = torch.nn.Sequential(torch.nn.Linear(1, 3), torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
+            model[1].weight = torch.nn.Parameter(torch.randn(3, 4).T)
+            return model
+
+    config = toy_config(tmp_path, optimizer={"type": "adamw", "lr": 0.01})
+    config |= {"task": {"type": Transposed}, "sources": {"line": {}}}
+    train(config, tmp_path / "whole")
+    train(config, tmp_path / "parts", {"train.steps": 5})
+    train(config, tmp_path / "parts")
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_misspelt_metric_fails_before_step_one(tmp_path):
+    with pytest.raises(rayjobs.UserError, match=r"no number called 'val_loss'\. Did you mean 'loss'"):
+        train(toy_config(tmp_path, train={"metric": "val_loss"}), tmp_path / "run")
+    assert history(tmp_path / "run") == []
 
 
 def test_the_engine_never_imports_ray():

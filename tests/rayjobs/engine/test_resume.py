@@ -112,6 +112,15 @@ def test_a_damaged_checkpoint_is_named_and_never_starts_the_run_over(tmp_path, c
     assert history(out) == history(tmp_path / "reference")
 
 
+def test_losing_the_best_checkpoint_does_not_lose_the_run(tmp_path, capsys):
+    config = toy_config(tmp_path, train={"steps": 6, "eval_every": 1, "metric": "score", "mode": "min"})
+    config["task"]["scores"] = [1, 2]
+    train(config, tmp_path / "run")
+    shutil.rmtree(tmp_path / "run" / checkpoints.name_of(1))
+    assert train(config, tmp_path / "run", {"train.steps": 8})["best"]["step"] == 7
+    assert "the best so far is forgotten" in capsys.readouterr().err
+
+
 def test_resuming_seeks_and_replays_nothing(tmp_path, monkeypatch):  # scenario 4
     config = toy_config(tmp_path, {"a": 500}, train={"steps": 1000, "log_every": 500, "trace": False})
     train(config, tmp_path / "run")
@@ -191,6 +200,20 @@ def test_a_full_disk_names_the_path_and_the_last_good_step(tmp_path, monkeypatch
     assert runs.read_summary(str(tmp_path / "run"))["status"] == "failed"
     train(config, tmp_path / "run")
     assert_same_run(tmp_path / "run", tmp_path / "reference")
+
+
+def test_a_bucket_that_fails_for_a_while_is_tried_again(tmp_path, monkeypatch, capsys):
+    write, failures = storage.write, [OSError("the server is away")]
+
+    def flaky(path, content, **options):
+        if failures and path.endswith("training.safetensors"):
+            raise failures.pop()
+        write(path, content, **options)
+
+    monkeypatch.setattr(storage, "write", flaky)
+    monkeypatch.setattr("rayjobs.engine.recorder.is_uri", lambda path: True)
+    assert train(toy_config(tmp_path), tmp_path / "run")["checkpoint"] == checkpoints.name_of(10)
+    assert "and will try for 300 s: the server is away" in capsys.readouterr().err
 
 
 def test_reusing_a_folder(tmp_path, capsys):  # scenario 16
