@@ -138,7 +138,7 @@ def command(*arguments, cwd=None, env=None, prefix=()):
 def scripted_sweep(folder, curves, steps, every=1, mode="min"):
     """A sweep with one trial per curve, whose evaluations give that curve's scores."""
     train = {"steps": steps, "eval_every": every, "metric": "score", "mode": mode}
-    config = toy_config(folder, train=train, search={"space": {"task.scores": {"grid": curves}}})
+    config = toy_config(folder, train=train, search={"reduction": 3, "space": {"task.scores": {"grid": curves}}})
     config["task"]["every"] = every
     return config
 

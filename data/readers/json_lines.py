@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rayjobs.data.readers.base import Item, Malformed, Piece, Reader, Skipped
-from rayjobs.data.readers.text import line_pieces, read_lines
+from rayjobs.data.readers.base import Item, Malformed, Piece, Skipped
+from rayjobs.data.readers.text import LineReader, read_lines
 from rayjobs.errors import UserError
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -33,11 +33,8 @@ def _parse(line: str) -> dict[str, Any] | Malformed:
     return value
 
 
-class JsonLines(Reader):
+class JsonLines(LineReader):
     """Each line's object, whole. `Table` picks and checks named fields."""
-
-    def pieces(self) -> list[Piece]:
-        return line_pieces(self.files)
 
     def read(self, piece: Piece) -> Iterator[Item]:
         for number, line in read_lines(piece):

@@ -80,15 +80,19 @@ def where(piece: Piece, line: int) -> str:
     return f"{piece.file}:{line}"
 
 
-class TextLines(Reader):
+class LineReader(Reader):
+    """For formats with one record per line, whose large files can be read in parts."""
+
+    def pieces(self) -> list[Piece]:
+        return line_pieces(self.files)
+
+
+class TextLines(LineReader):
     """One record per line, as `{"text": line}`."""
 
     def __init__(self, files: list[str], *, keep_blank: bool = False) -> None:
         super().__init__(files)
         self.keep_blank = keep_blank
-
-    def pieces(self) -> list[Piece]:
-        return line_pieces(self.files)
 
     def read(self, piece: Piece) -> Iterator[Item]:
         for number, line in read_lines(piece):

@@ -1,6 +1,7 @@
 # The search behind uci-classify.yaml:  rayjobs tune models/limu/uci-sweep.yaml root=DATA init_from=ENCODER
 extends: uci-classify.yaml
 search:
+  reduction: 3
   scheduler: none    # strong dropout starts slowly, and a trial takes only seconds
   space:
     optimizer.lr: {grid: [4e-3, 1.5e-2]}

@@ -3,10 +3,11 @@
 import os
 import secrets
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from unittest.mock import patch
 
 _SOCKET_ROOM = 20
@@ -47,7 +48,11 @@ def embedded_ray(cpus: int) -> Iterator[None]:
         stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         stack.callback(ray.shutdown)
         # Even with the dashboard off, its process starts and asks cloud metadata addresses where it is.
-        with patch("ray._private.node.Node.start_api_server"):
+        no_dashboard = patch("ray._private.node.Node.start_api_server")
+        # `timeout` and batch schedulers signal a whole process group, and Ray must outlast that to save a checkpoint.
+        # On Linux its processes still end with this one, by the kernel's doing.
+        apart = partial(ray._private.services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
+        with no_dashboard, patch("ray._private.services.ConsolePopen", apart):
             ray.init(
                 address="local",
                 num_cpus=cpus,

@@ -8,7 +8,7 @@ from rayjobs.tuning.trials import Trial
 
 
 def rungs_of(search: Search, evaluations: Sequence[int]) -> list[int]:
-    """The evaluations nearest to a third of the run, a ninth, and so on. A population meets at every one."""
+    """The evaluations nearest to half of the run, a quarter, and so on. A population meets at every one."""
     allowed = [step for step in evaluations[:-1] if step >= (search.grace or 0)]
     if search.scheduler == "none" or not allowed:
         return []

@@ -9,7 +9,9 @@ import pytest
 from cluster.local import RAY, local_cluster
 from tests.support import environment
 
-NODE_TYPES = {"cpu": (2, {"CPU": 1}), "gpu": (1, {"CPU": 1, "GPU": 1})}
+# A node that is killed or drained may still count against its type's limit, so the test that drains the GPU node is
+# the last to need one, and there are CPU nodes to spare.
+NODE_TYPES = {"cpu": (4, {"CPU": 1}), "gpu": (1, {"CPU": 1, "GPU": 1})}
 
 
 class Rehearsal:

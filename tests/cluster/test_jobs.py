@@ -99,6 +99,18 @@ def test_a_sweep_loses_a_node_and_is_unchanged(rehearsal, project, tmp_path):
     assert rayjobs.load(out, named).evaluate()["loss"] == summary(out)["best"]["value"]
 
 
+def test_a_bug_fails_the_job_and_is_not_retried(rehearsal, project):  # scenario 31
+    job = rehearsal.submit(project, "tune", "sweep.yaml", "task.fail_at=2", "resources.gpus=1", "--out", "buggy")
+    assert rehearsal.outcome(job) == "FAILED"
+    assert rehearsal.log(job).count("ZeroDivisionError: the toy's own bug") == 1
+    gpu_nodes = [node[-8:] for node, each in rehearsal.workers().items() if each["resources_total"].get("GPU")]
+    trials = [summary(rehearsal.storage / f"buggy/trials/00{number}") for number in range(3)]
+    assert [(trial["status"], trial["restarts"], trial["nodes"][0][-9:-1]) for trial in trials] == [
+        ("failed", 0, *gpu_nodes)
+    ] * 3
+    rehearsal.until(lambda: not rehearsal.workers(), seconds=90)  # scenario 21
+
+
 def test_a_gpu_job_lands_on_a_gpu_node_saves_when_it_drains_and_stops(rehearsal, project):  # scenarios 17 and 21
     settings = [
         "resources.gpus=1",
@@ -146,17 +158,6 @@ def test_a_gpu_job_lands_on_a_gpu_node_saves_when_it_drains_and_stops(rehearsal,
     assert summary(out)["status"] == "stopped"
     assert summary(out)["checkpoint"] > drained
     rehearsal.until(lambda: not rehearsal.workers(), seconds=90)
-
-
-def test_a_bug_fails_the_job_and_is_not_retried(rehearsal, project):  # scenario 31
-    job = rehearsal.submit(project, "tune", "sweep.yaml", "task.fail_at=2", "resources.gpus=1", "--out", "buggy")
-    assert rehearsal.outcome(job) == "FAILED"
-    assert rehearsal.log(job).count("ZeroDivisionError: the toy's own bug") == 1
-    gpu_nodes = [node[-8:] for node, each in rehearsal.workers().items() if each["resources_total"].get("GPU")]
-    trials = [summary(rehearsal.storage / f"buggy/trials/00{number}") for number in range(3)]
-    assert [(trial["status"], trial["restarts"], trial["nodes"][0][-9:-1]) for trial in trials] == [
-        ("failed", 0, *gpu_nodes)
-    ] * 3
 
 
 def test_what_cannot_work_fails_in_the_logs_first_lines(rehearsal, project):  # scenarios 12 and 29

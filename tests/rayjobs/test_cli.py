@@ -130,7 +130,7 @@ def test_the_privacy_check_notices_an_open_listener_and_a_request():
 
 
 @pytest.mark.ray
-def test_ctrl_c_saves_and_relative_paths_work_from_any_folder(ray_cluster, tmp_path):  # scenarios 17 and 28
+def test_a_signal_saves_and_relative_paths_work_from_any_folder(ray_cluster, tmp_path):  # scenarios 17 and 28
     project = tmp_path / "project"
     write_lines(project / "data/a.txt", numbered(50))
     (project / "models.py").write_text(TOY.read_text())
@@ -151,10 +151,10 @@ def test_ctrl_c_saves_and_relative_paths_work_from_any_folder(ray_cluster, tmp_p
     ) as driver:
         while driver.poll() is None and not (log.exists() and log.read_text().count("\n") >= 20):
             time.sleep(0.02)
-        os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
+        os.killpg(driver.pid, signal.SIGTERM)  # to the whole group, as `timeout` does
         said = driver.communicate()[1]
     summary = runs.read_summary(str(project / "out"))
-    assert (driver.returncode, summary["status"]) == (130, "stopped"), said
+    assert (driver.returncode, summary["status"]) == (143, "stopped"), said
     assert said.endswith("and saved. To resume: rayjobs train c.yaml --out out\n")
     assert 20 <= summary["step"] == history(project / "out")[-1]["step"] < 150
 

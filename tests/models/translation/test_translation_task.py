@@ -149,7 +149,7 @@ def test_without_sacrebleu_auto_warns_and_always_stops_at_the_start(monkeypatch,
     assert "bleu" not in scored(task, model, [records])
     assert "pip install sacrebleu" in caplog.text
     task, model, _ = build(bleu="always")
-    with pytest.raises(UserError, match=r"rayjobs\[bleu\]"):
+    with pytest.raises(UserError, match="pip install sacrebleu"):
         task.initialize(model)
 
 

@@ -7,14 +7,17 @@ import shutil
 import signal
 import struct
 import time
+from itertools import chain
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import rayjobs
 from rayjobs import checkpoints, runs, storage
+from rayjobs.config.loading import load_config
 from rayjobs.data.planner import Planner
 from rayjobs.locks import Lock
+from rayjobs.preview import preview
 from tests.support import (
     assert_same_run,
     assert_same_weights,
@@ -23,6 +26,7 @@ from tests.support import (
     numbered,
     start_training,
     toy_config,
+    trace,
     train,
     weights,
     write_lines,
@@ -265,6 +269,26 @@ def test_each_step_is_logged_once_with_a_late_source(tmp_path):  # scenario 18
         content = content[16 + size :]
     tagged = [(event.step, "loss/late" in {value.tag for value in event.summary.value}) for event in events[1:]]
     assert tagged == [(step, step >= 10) for step in range(1, 16)]
+
+
+def test_a_cycle_of_sources_survives_resume_and_follows_its_plan(tmp_path):  # scenario 33
+    config = toy_config(tmp_path, {"a": 200, "b": 200}, batch={"lanes": 2}, train={"steps": 18, "eval_every": 3})
+    for name, values in (("a", [1, 0]), ("b", [0, 1])):
+        config["sources"][name]["ratio"] = {"shape": "stages", "values": values, "lengths": [4, 2], "repeat": True}
+    config, out = signalled(config, tmp_path, {4: "SIGTERM", 5: "SIGTERM"}), tmp_path / "run"
+    assert [exit_code(start_training(config, out)) for _ in range(3)] == [143, 143, 0]
+    assert sorted({line["step"] for line in trace(out) if line["source"] == "b"}) == [5, 6, 11, 12, 17, 18]
+    assert [line["source"] for line in trace(out)] == list(chain(*preview(load_config(config))["mix"]["plan"]))
+    for name, count in (("a", 96), ("b", 48)):
+        assert len({number for line in trace(out) if line["source"] == name for number in line["records"]}) == count
+    assert {line["valid/count"] for line in history(out) if "valid/count" in line} == {42}
+
+
+def test_checkpoints_can_be_timed(tmp_path):
+    config = toy_config(tmp_path, train={"steps": 4, "save_every": "0s", "keep": 9})
+    train(config, tmp_path / "often")
+    train(config, tmp_path / "seldom", {"train.save_every": "2h"})
+    assert [checkpoints.folders(str(tmp_path / name)) for name in ("often", "seldom")] == [[1, 2, 3, 4], [4]]
 
 
 def test_the_stored_config_repeats_the_run_and_holds_no_absolute_path(tmp_path):

@@ -138,7 +138,8 @@ def test_a_target_ends_the_sweep(tmp_path):
 
 def test_rungs_lie_on_evaluations():
     space = {"seed": {"choice": [1]}}
-    assert rungs_of(Search(space=space), list(range(10, 101, 10))) == [10, 30]
+    assert rungs_of(Search(space=space), list(range(10, 101, 10))) == [10, 30, 50]
+    assert rungs_of(Search(space=space, reduction=3), list(range(10, 101, 10))) == [10, 30]
     assert rungs_of(Search(space=space, reduction=2, grace=20), list(range(5, 161, 5))) == [20, 40, 80]
     assert rungs_of(Search(space=space), [50, 100]) == [50]
     assert rungs_of(Search(space=space), [100]) == []
