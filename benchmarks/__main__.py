@@ -31,4 +31,5 @@ def main() -> None:
         print(table([(name, "rayjobs", "baseline", "gain", "against"), *lines]), end="\n\n", flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

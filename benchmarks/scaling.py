@@ -26,11 +26,11 @@ from rayjobs.job import Instruction
 LANES = 256
 
 
-def _workers() -> Row:
+def _workers(tokens: int) -> Row:
     from rayjobs.hosts.gang import Gang, packed
 
     with tempfile.TemporaryDirectory() as folder, embedded_ray(3):
-        config = load_config(lstm_config(Path(folder)), {"batch.size": 1400, "batch.lanes": 2, "resources.cpus": 1})
+        config = load_config(lstm_config(Path(folder)), {"batch.size": tokens, "batch.lanes": 2, "resources.cpus": 1})
         prepared = starting.prepare(starting.checked_preparation(config, f"{folder}/cache"), map)
         gangs = [Gang(Resources(workers=size, cpus=1)) for size in (1, 2)]
         jobs = [packed(starting.open_run(config, f"{folder}/{size}", prepared, resuming=False)[0]) for size in (1, 2)]
@@ -40,12 +40,12 @@ def _workers() -> Row:
             for at, (gang, job) in enumerate(zip(gangs, jobs, strict=True)):
                 start = time.perf_counter()
                 step = gang.line.ask(job, Instruction(10**5, seconds=2.5)).step
-                rates[at].append((step - steps[at]) * 1400 / (time.perf_counter() - start))
+                rates[at].append((step - steps[at]) * tokens / (time.perf_counter() - start))
                 steps[at] = step
         for gang in gangs:
             gang.close(patient=False)
     one, two = (float(np.median(each[1:])) for each in rates)
-    return Row("two one-core workers, 2x200 LSTM", "tokens/s", two, one, "one worker")
+    return Row(f"two one-core workers, {tokens:,} tokens a step", "tokens/s", two, one, "one worker")
 
 
 def _corpus(folder: str, shards: int) -> Store:
@@ -80,7 +80,7 @@ def _megabytes_read(store: Store, workers: int) -> float:
 
 
 def rows() -> list[Row]:
-    found = [_workers()]
+    found = [_workers(tokens) for tokens in (1400, 5600)]
     with tempfile.TemporaryDirectory() as folder:
         store = _corpus(folder, 256)
         whole = _megabytes_read(store, 1)

@@ -10,15 +10,19 @@ from torch import Tensor
 CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}
 
 
-def _log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    """Even chunks of rows with their float32 log-probabilities, each overwriting the last."""
-    tokens, words = len(hidden), len(weight)
+def _chunks(hidden: Tensor, words: int) -> Iterator[tuple[slice, Tensor]]:
+    """Even chunks of rows, each with room for its logits in one buffer that they share."""
+    tokens = len(hidden)
     chunks = max(math.ceil(tokens / max(CHUNK_ELEMENTS.get(hidden.device.type, 1 << 24) // words, 64)), 1)
     height = max(math.ceil(tokens / chunks), 1)
     buffer = hidden.new_empty(height, words)
     for start in range(0, tokens, height):
-        rows = slice(start, min(start + height, tokens))
-        logits = buffer[: rows.stop - start]
+        yield slice(start, start + height), buffer[: min(height, tokens - start)]
+
+
+def _log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    """Chunks of rows with their float32 log-probabilities, each overwriting the last."""
+    for rows, logits in _chunks(hidden, len(weight)):
         if bias is None:
             torch.mm(hidden[rows], weight.T, out=logits)
         else:
@@ -34,6 +38,34 @@ def _cast(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, 
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     return hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def _in_one_pass(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: Tensor | None
+) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]] | None:
+    """Each token's loss, and the gradients. None if a loss is so large that this form overflows.
+
+    On a CPU, each pass over the logits costs a tenth of a matrix product. Here `exp` is the only one: two more
+    columns let the products add the bias, subtract the true word's logit, and take both sums.
+    """
+    (tokens, width), words = hidden.shape, len(weight)
+    spare = -(width + 2) % 16  # the products are a seventh slower on a ragged last vector
+    bias = weight.new_zeros(words) if bias is None else bias
+    table = torch.cat([weight, bias[:, None], weight.new_ones(words, 1 + spare)], 1)
+    true = table[targets]
+    inputs = torch.cat([hidden, hidden.new_ones(tokens, 1), hidden.new_zeros(tokens, 1 + spare)], 1)
+    inputs[:, -1] = -(inputs * true).sum(1)
+    scale = hidden.new_ones(tokens, 1) if scale is None else scale[:, None].to(hidden.dtype)
+    sums, d_table = torch.empty_like(inputs), torch.empty_like(table)
+    for rows, logits in _chunks(hidden, words):
+        odds = torch.mm(inputs[rows], table.T, out=logits).exp_()  # against the true word, so a row sums to 1 or more
+        torch.mm(odds, table, out=sums[rows])
+        d_table.addmm_(odds.T, inputs[rows] * (scale[rows] / sums[rows, -1:]), beta=1 if rows.start else 0)
+    if not sums[:, -1].max() < 1e25:
+        return None
+    d_table.index_add_(0, targets, inputs * -scale)
+    d_hidden = (sums[:, :width] / sums[:, -1:] - true[:, :width]) * scale
+    return sums[:, -1].log(), (d_hidden, d_table[:, :width], d_table[:, width])
 
 
 class _OutputLoss(torch.autograd.Function):
@@ -57,6 +89,16 @@ class _OutputLoss(torch.autograd.Function):
         spread = smoothing / (len(weight) - 2) if smoothing else 0.0
         losses = hidden.new_empty(len(hidden), dtype=exact)
         wanted = [differentiate and needed for needed in ctx.needs_input_grad[:3]]
+        plain_cpu = hidden.device.type == "cpu" and hidden.dtype == exact and not smoothing
+        if (
+            plain_cpu
+            and all(wanted[:2])
+            and len(hidden) > hidden.shape[1]
+            and (found := _in_one_pass(hidden, weight, bias, targets, scale))
+        ):
+            losses, gradients = found
+            ctx.gradients = [each if needed else None for each, needed in zip(gradients, wanted, strict=True)]
+            return (losses if scale is None else losses * scale).sum()
         d_hidden = torch.empty_like(hidden) if wanted[0] else None
         d_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] else None
         d_bias = losses.new_zeros(len(weight)) if wanted[2] else None
@@ -90,12 +132,11 @@ class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         dtypes = ctx.dtypes[0], ctx.dtypes[1], ctx.dtypes[1]
-        # Scaled in place and given away, so autograd keeps them without a copy. A second backward pass fails.
+        # Into new tensors that autograd can keep as they are. The old ones are let go, so a second pass fails.
         gradients = ctx.gradients
         del ctx.gradients
         scaled = [
-            None if each is None else each.to(dtype).mul_(upstream)
-            for each, dtype in zip(gradients, dtypes, strict=True)
+            None if each is None else (each * upstream).to(dtype) for each, dtype in zip(gradients, dtypes, strict=True)
         ]
         return *scaled, None, None, None, None, None
 

@@ -50,6 +50,7 @@ def in_browser(page, folder, driver):
     page = page.replace("script-src ", f"script-src 'sha256-{allowed}' ", 1)
     (folder / "driven.html").write_text(page.replace("<style>", f"<script>{script}</script><style>", 1))
     flags = [*FLAGS.split(), f"--user-data-dir={folder}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"]  # it still asks Google for updates
     command = [CHROMIUM, *flags, "--dump-dom", (folder / "driven.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     errors, result = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))

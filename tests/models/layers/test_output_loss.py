@@ -33,6 +33,16 @@ def test_loss_and_gradients_equal_the_kl_divergence_on_full_logits(inputs, smoot
     )
 
 
+@pytest.mark.parametrize("sharpness", [0.1, 10, 300])
+def test_logits_of_any_size_in_float32_and_without_a_bias(inputs, sharpness):
+    hidden, weight = ((each.detach() * sharpness**0.5).float().requires_grad_() for each in inputs[:2])
+    ours = output_loss(hidden, weight, None, inputs[3])
+    plain = functional.cross_entropy(hidden @ weight.T, inputs[3], reduction="sum")
+    torch.testing.assert_close(ours, plain)
+    gradients = [torch.autograd.grad(loss, (hidden, weight)) for loss in (ours, plain)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
 def test_autocast_gives_float32_gradients_near_the_exact_ones(inputs):
     hidden, weight, bias = (each.detach().float().requires_grad_() for each in inputs[:3])
     with torch.autocast("cpu", torch.bfloat16):
