@@ -15,7 +15,7 @@ from unittest.mock import patch
 from rayjobs.config.schema import Config, Resources
 from rayjobs.display import Display
 from rayjobs.errors import UserError
-from rayjobs.hosts.embedded import embedded_ray, usable_cores
+from rayjobs.hosts.embedded import embedded_ray, private_environment, usable_cores
 from rayjobs.signals import StopRequest
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class Cluster:
         self._stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray\b")
         if self.embedded:
+            self._stack.enter_context(patch.dict(os.environ, private_environment()))  # before Ray is imported
             self._stack.enter_context(self._quiet())
             # More logical CPUs than cores, if need be, so that a laptop can rehearse any number of workers.
             self._stack.enter_context(
