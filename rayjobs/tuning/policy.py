@@ -98,8 +98,8 @@ class Policy:
         """Whether the target is reached or the time is spent. Either way there must be a winner to show."""
         if not (winner := self.winner()) or not (best := winner.best):
             return False
-        target, sign = self.search.target, 1 if best["mode"] == "min" else -1
-        reached = target is not None and sign * best["value"] <= sign * target
+        target = self.search.target
+        reached = target is not None and winner.as_cost(best["value"]) <= winner.as_cost(target)
         return reached or (self.search.time is not None and self.seconds >= seconds_of(self.search.time))
 
     def remaining(self) -> int:

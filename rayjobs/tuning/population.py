@@ -46,8 +46,8 @@ class Population(Policy):
 
     def _at_rung(self, trial: Trial, rung: int, report: Report) -> str:
         # The latest score and not the best, since it is the latest weights that a fork would go on from.
-        assert report.score is not None and trial.best
-        trial.rungs.append((rung, report.score * (1 if trial.best["mode"] == "min" else -1)))
+        assert report.score is not None
+        trial.rungs.append((rung, trial.as_cost(report.score)))
         return "stopped"
 
     def _breed(self, step: int) -> None:

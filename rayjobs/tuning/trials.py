@@ -30,10 +30,14 @@ class Trial:
     def value(self) -> float | None:
         return self.best["value"] if self.best and self.status not in ("diverged", "failed") else None
 
+    def as_cost(self, score: float) -> float:
+        """A score of this trial's metric, such that lower is better. The trial must have been evaluated."""
+        assert self.best
+        return score if self.best["mode"] == "min" else -score
+
     @property
     def cost(self) -> float | None:
-        """The score such that lower is better."""
-        return None if self.value is None or not self.best else self.value * (1 if self.best["mode"] == "min" else -1)
+        return None if self.value is None else self.as_cost(self.value)
 
     def folder(self, sweep: str) -> str:
         return f"{sweep}/trials/{self.id}"
