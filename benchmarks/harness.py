@@ -18,6 +18,7 @@ from rayjobs.data.feed import Feed, fetch_here
 from rayjobs.engine.device import keep_freed_memory, local_device
 from rayjobs.engine.engine import Engine, knob_values
 from rayjobs.engine.group import Group
+from rayjobs.engine.products import fast_products
 from rayjobs.engine.recorder import Recorder
 from rayjobs.task import Lane
 
@@ -66,7 +67,8 @@ def run_steps(engine: Engine, steps: int) -> None:
     """Train on through the whole loop: planning, batching, the step and logging. Give the config a long run and a
     large `train.eval_every`, so that no evaluation or checkpoint falls within."""
     last = engine.progress.step + steps
-    engine.advance(engine.job.steps, lambda: engine.progress.step >= last)
+    with fast_products(engine.group.device):
+        engine.advance(engine.job.steps, lambda: engine.progress.step >= last)
 
 
 def next_batches(engine: Engine, steps: int) -> list[tuple[Any, Lane[Any]]]:

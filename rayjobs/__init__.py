@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rayjobs.callbacks import Callback
     from rayjobs.data.sources import Source
     from rayjobs.errors import RunFailed, UserError
     from rayjobs.settings import Settings
@@ -12,9 +13,10 @@ if TYPE_CHECKING:
     from rayjobs.training import train
     from rayjobs.tuning.sweep import tune
 
-__all__ = ["Lane", "Phase", "RunFailed", "Settings", "Source", "Task", "UserError", "load", "train", "tune"]
+__all__ = ["Callback", "Lane", "Phase", "RunFailed", "Settings", "Source", "Task", "UserError", "load", "train", "tune"]
 
 _HOMES = {
+    "Callback": "callbacks",
     "Lane": "task",
     "Phase": "task",
     "RunFailed": "errors",

@@ -57,7 +57,7 @@ def copy_run(parent: runs.Located, out: str, config: Config) -> None:
         raise UserError(f"{parent.checkpoint} is an export, which has no optimiser state. Use init_from.")
     progress = checkpoint.contents["progress"]
     experiment = (runs.read_experiment(parent.run) or {}) | {"settings": runs.settings_of(config)}
-    storage.write_json(f"{out}/{runs.EXPERIMENT}", experiment | {"copying": True})
+    runs.write_experiment(out, experiment | {"copying": True})
     runs.write_config(out, config)
     for name, size in checkpoint.contents["history"].items():
         storage.write(f"{out}/{name}", storage.read(f"{parent.run}/{name}")[:size])
@@ -68,7 +68,7 @@ def copy_run(parent: runs.Located, out: str, config: Config) -> None:
     runs.update_summary(
         out, {"status": "stopped", "step": progress["step"], "best": progress["bests"].get(progress["phase"])}
     )
-    storage.write_json(f"{out}/{runs.EXPERIMENT}", experiment)
+    runs.write_experiment(out, experiment)
 
 
 def is_copied(out: str) -> bool:

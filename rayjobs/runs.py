@@ -2,6 +2,7 @@
 
 import os
 import time
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,9 @@ from rayjobs.errors import UserError
 from rayjobs.settings import is_uri
 
 CONFIG, SUMMARY, EXPERIMENT, TRIAL = "config.yaml", "summary.json", "experiment.json", "trial.json"
+METRICS = "metrics.jsonl"
 _FREE = (
-    *("resources.", "search.", "root.", "cache.", "task.type."),
+    *("resources.", "search.", "tracking.", "root.", "cache.", "task.type."),
     *(f"train.{key}." for key in ("steps", "epochs", "log_every", "save_every", "keep", "trace")),
 )
 
@@ -60,6 +62,12 @@ def read_experiment(folder: str) -> dict[str, Any] | None:
         return None
     except ValueError:
         raise UserError(f"{folder}/{EXPERIMENT} is damaged. Restore it, or start again in another --out.") from None
+
+
+def write_experiment(folder: str, experiment: dict[str, Any]) -> None:
+    """It gets an id the first time, which it keeps."""
+    named = {"id": (read_experiment(folder) or {}).get("id") or uuid.uuid4().hex}
+    storage.write_json(f"{folder}/{EXPERIMENT}", experiment | named)
 
 
 def read_state(folder: str) -> dict[str, Any]:

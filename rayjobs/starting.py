@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from rayjobs import checkpoints, runs, storage, uploads, workloads
+from rayjobs import checkpoints, runs, uploads, workloads
 from rayjobs.config.schema import Config
 from rayjobs.config.stages import Stages
 from rayjobs.data.portions import Mapper
@@ -104,8 +104,8 @@ def open_run(config: Config, out: str, prepared: Prepared, *, resuming: bool) ->
             )
     elif config.init_from.run:
         parent = runs.locate(config.init_from.run).checkpoint
-    storage.write_json(
-        f"{out}/{runs.EXPERIMENT}",
+    runs.write_experiment(
+        out,
         {
             "settings": runs.settings_of(config),
             "data": data_of(prepared),

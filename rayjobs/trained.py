@@ -21,6 +21,7 @@ from rayjobs.engine.device import autocast, compute_type, keep_freed_memory, loc
 from rayjobs.engine.evaluation import Evaluator
 from rayjobs.engine.group import Group
 from rayjobs.engine.history import finite
+from rayjobs.engine.products import fast_products
 from rayjobs.engine.weights import deserialise, load_part
 from rayjobs.errors import UserError, suggest
 from rayjobs.preparation import Preparation
@@ -58,7 +59,8 @@ class Trained:
                 raise UserError(f"no source has {split} records. Name some: {example}")
             evaluator = Evaluator(self.config, self.task, self.model, Group(self.device))
             phase = self.checkpoint.contents["progress"]["phase"]
-            return finite(evaluator.run(stores, split, self.step, phase, final=True))
+            with fast_products(self.device):
+                return finite(evaluator.run(stores, split, self.step, phase, final=True))
 
     def predict(
         self, records: str | os.PathLike[str] | Iterable[Mapping[str, Any] | str], source: str | None = None
@@ -95,7 +97,7 @@ class Trained:
     @torch.no_grad()
     def _predict(self, block: Block[Any]) -> list[Any]:
         seed_everything(self.config.seed, self.device)
-        with autocast(self.device, compute_type(self.config.train.precision, self.device)):
+        with fast_products(self.device), autocast(self.device, compute_type(self.config.train.precision, self.device)):
             results = self.task.predict(self.model, block)
         if len(results) != len(block.rows):
             raise UserError(

@@ -3,12 +3,13 @@
 import os
 import shlex
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayjobs import forking, runs, storage, uploads
+from rayjobs.callbacks import Callback, Callbacks
 from rayjobs.config.loading import ConfigLike, Overrides, load_config, with_values
 from rayjobs.config.schema import Config
 from rayjobs.display import Display, duration, number, short
@@ -18,6 +19,7 @@ from rayjobs.job import Host, Instruction, Job, Report
 from rayjobs.locks import Lock
 from rayjobs.report.page import write_report
 from rayjobs.signals import StopRequest, stop_request
+from rayjobs.tracking import trackers
 
 if TYPE_CHECKING:
     from rayjobs.starting import Prepared
@@ -103,6 +105,7 @@ def train(
     in_process: bool = False,
     fork: str | os.PathLike[str] | None = None,
     best_of: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Train, or resume what is in `out`, and return the run's summary.
 
@@ -128,6 +131,7 @@ def train(
             }
         )
         preparation = starting.checked_preparation(loaded, str(loaded.cache))
+        following = stack.enter_context(closing(Callbacks([*callbacks, *trackers(loaded.tracking)], display.say)))
         stack.enter_context(owning(out, display))
         stack.enter_context(closing(cluster))
         if fork:
@@ -142,9 +146,10 @@ def train(
         job, notices = starting.open_run(loaded, out, prepared, resuming=state is not None)
         for notice in notices:
             display.say(notice)
+        following.start(out)
         host = stack.enter_context(_this_process(loaded, stop) if in_process else cluster.gang(loaded.resources))
         with stop.deferred():
-            report = _drive(job, host, stop, display)
+            report = _drive(job, host, stop, display, following)
         return _conclude(job, report, stop, display, hint)
 
 
@@ -164,13 +169,14 @@ def _this_process(config: Config, stop: StopRequest) -> Iterator[Host]:
             torch.set_num_threads(threads)
 
 
-def _drive(job: Job, host: Host, stop: StopRequest, display: Display) -> Report:
+def _drive(job: Job, host: Host, stop: StopRequest, display: Display, callbacks: Callbacks) -> Report:
     step = runs.read_summary(job.out)["step"]
     display.say(f"{'resuming' if step else 'training'} in {short(job.out)}: {job.steps:,} steps")
     report, text = Report("running"), "starting"
     while report.status == "running" and not stop():
         report = host(job, Instruction(job.steps, STRETCH_SECONDS))
         display.relay(report)
+        callbacks.log(job.out, report.lines)
         for line in report.lines:
             text = _line_text(line, job.steps)
             display.progress(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -11,6 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from rayjobs.models.layers.attention import CrossAttention, Past, SelfAttention
 from rayjobs.models.layers.dropout import Dropout, add_dropped
 from rayjobs.models.layers.layout import Layout
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": partial(nn.ReLU, inplace=True),
+    "gelu": nn.GELU,
+    "gelu_tanh": partial(nn.GELU, "tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class Shape:
     norm: Literal["pre", "post"] = "pre"
     """With `pre`, the stack ends in a LayerNorm of its own."""
     eps: float = 1e-5
-    activation: Literal["relu", "gelu"] = "relu"
+    activation: Literal["relu", "gelu", "gelu_tanh"] = "relu"
     checkpoint: bool = False
     """Recompute each block in the backward pass instead of keeping its activations."""
 
@@ -54,7 +61,7 @@ class Block(nn.Module):
         if memory_width:
             self.cross = CrossAttention(width, shape.heads, shape.attention_dropout, memory_width)
             self.cross_norm = nn.LayerNorm(width, shape.eps)
-        activation = nn.ReLU(inplace=True) if shape.activation == "relu" else nn.GELU()
+        activation = ACTIVATIONS[shape.activation]()
         self.feed_forward = nn.Sequential(
             nn.Linear(width, inner), activation, Dropout(shape.activation_dropout), nn.Linear(inner, width)
         )

@@ -36,7 +36,7 @@ def load_config(config: ConfigLike, overrides: Overrides = ()) -> Config:
     loaded = validate(document, folder, overrides)
     for key, values in (loaded.search.space if loaded.search else {}).items():
         origin = document.origin(("search", "space", key))
-        if key.partition(".")[0] in ("search", "resources", "cache"):
+        if key.partition(".")[0] in ("search", "resources", "cache", "tracking"):
             raise UserError(f"{origin}: {key} cannot be searched: it is the same for all trials.")
         for value in values.values:
             with_values(loaded, {key: value}, origin)

@@ -16,6 +16,7 @@ from pydantic import (
 
 from rayjobs.config.document import plain
 from rayjobs.config.search import Search
+from rayjobs.config.tracking import Tracking
 from rayjobs.data.curves import Curve, peak_of
 from rayjobs.data.sources import Batch, Source
 from rayjobs.settings import ConfigPath, Duration, Settings
@@ -204,6 +205,7 @@ class Config(Settings):
     train: Train
     init_from: InitFrom = Field(default_factory=InitFrom)
     resources: Resources = Field(default_factory=Resources)
+    tracking: Tracking = Field(default_factory=Tracking)
     changes: list[Change] = Field(default_factory=list)
     """Settings that change in mid-run, in order of step. Forks and population-based training write these."""
     search: Search | None = None

@@ -13,9 +13,10 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
 from rayjobs import storage
+from rayjobs.runs import METRICS
 from rayjobs.settings import is_uri
 
-METRICS, TRACE, EVENTS = "metrics.jsonl", "trace.jsonl", "events.out.tfevents.rayjobs"
+TRACE, EVENTS = "trace.jsonl", "events.out.tfevents.rayjobs"
 
 
 def finite(value: Any) -> Any:

@@ -12,6 +12,7 @@ from rayjobs.data.feed import Fetch, fetch_here
 from rayjobs.engine.device import keep_freed_memory
 from rayjobs.engine.engine import Engine
 from rayjobs.engine.group import Group
+from rayjobs.engine.products import fast_products
 from rayjobs.engine.recorder import Recorder
 from rayjobs.errors import RunFailed
 from rayjobs.job import Instruction, Job, Report
@@ -32,7 +33,8 @@ class Worker:
         try:
             engine = self.engine if self.engine and self.engine.job is job else self._open(job)
             deadline = time.monotonic() + instruction.seconds
-            report = engine.advance(instruction.until, lambda: interrupted() or time.monotonic() >= deadline)
+            with fast_products(self.group.device):
+                report = engine.advance(instruction.until, lambda: interrupted() or time.monotonic() >= deadline)
         except OSError as error:
             if self.recorder and str(error.filename).startswith(job.out):
                 raise self.recorder.cannot_write(error) from None

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from rayjobs import runs, starting, storage
+from rayjobs.callbacks import Callbacks
 from rayjobs.config.loading import with_values
 from rayjobs.config.schema import Config
 from rayjobs.config.search import Search
@@ -28,12 +29,21 @@ class Policy:
     pauses = False
     """Whether a trial gives up its slot at each rung."""
 
-    def __init__(self, config: Config, search: Search, out: str, display: Display, mapper: Mapper) -> None:
+    def __init__(
+        self,
+        config: Config,
+        search: Search,
+        out: str,
+        display: Display,
+        mapper: Mapper,
+        callbacks: Callbacks | None = None,
+    ) -> None:
         """Prepare the data, and take up whatever an earlier command left in `out`."""
         self.search = search
         self.out = out
         self.display = display
         self.mapper = mapper
+        self.callbacks = callbacks or Callbacks([], display.say)
         self.proposals = Proposals(config, search)
         self._prepared: dict[str, starting.Prepared] = {}
         preparation = starting.checked_preparation(config, str(config.cache))
@@ -75,7 +85,7 @@ class Policy:
             raise UserError(f"{self.out} holds a run. Resume it with `rayjobs train`, or choose another --out.")
         if before and storage.exists(f"{self.out}/trials"):
             runs.refuse_changes(self.out, before["settings"] | before["data"], now["settings"] | now["data"])
-        storage.write_json(f"{self.out}/{runs.EXPERIMENT}", now)
+        runs.write_experiment(self.out, now)
         runs.mark_as_mine(self.out)
 
     def _prepare(self, preparation: Preparation) -> starting.Prepared:
@@ -132,6 +142,7 @@ class Policy:
             except (UserError, RunFailed) as error:
                 self.hear(trial, Report("failed", error=str(error), users_error=isinstance(error, UserError)))
                 continue
+            self.callbacks.start(job.out, self.out)
             reached = {step for step, _ in trial.rungs}
             return trial, job, [rung for rung in self.rungs if rung not in reached and rung < job.steps]
         return None
@@ -168,6 +179,7 @@ class Policy:
     def hear(self, trial: Trial, report: Report, rung: int | None = None) -> bool:
         """Take a trial's report, made at `rung` or between two. Returns whether the trial goes on."""
         self.display.relay(report, f"trial {trial.id}: ")
+        self.callbacks.log(trial.folder(self.out), report.lines)
         if report.status == "failed":
             trial.error, self.users_error = report.error, report.users_error
         else:
@@ -204,6 +216,7 @@ class Policy:
             changes |= {"best": trial.best, "checkpoint": None}
         trial.save(self.out)
         runs.update_summary(trial.folder(self.out), changes)
+        self.callbacks.end(trial.folder(self.out))
         if discarded:
             storage.remove(f"{trial.folder(self.out)}/checkpoints")
         if trial is self.winner():

@@ -50,7 +50,6 @@ class Slot(tune.Trainable):
         report = self._run(
             Instruction(self.rungs[0] if self.rungs else self.assignment.steps, STRETCH_SECONDS, self.assignment.pauses)
         )
-        report.lines = []
         rung = self.rungs.pop(0) if self.rungs and report.step >= self.rungs[0] else None
         return {"outcome": Outcome(report, rung), "step": report.step}
 

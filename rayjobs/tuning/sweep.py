@@ -2,15 +2,18 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from rayjobs import runs
+from rayjobs.callbacks import Callback, Callbacks
 from rayjobs.config.loading import ConfigLike, Overrides, load_config, with_values
 from rayjobs.display import Display, duration, number, short, table
 from rayjobs.errors import RunFailed, Stopped, UserError
 from rayjobs.hosts.cluster import Cluster
 from rayjobs.signals import StopRequest, stop_request
+from rayjobs.tracking import trackers
 from rayjobs.training import describe_data, output_folder, owning, resume_hint
 from rayjobs.tuning.trials import ranked
 
@@ -20,7 +23,13 @@ if TYPE_CHECKING:
 TABLE_ROWS = 20
 
 
-def tune(config: ConfigLike, overrides: Overrides = (), *, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def tune(
+    config: ConfigLike,
+    overrides: Overrides = (),
+    *,
+    out: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> dict[str, Any]:
     """Run the sweep, or resume what is in `out`, and return its summary.
 
     Raises `UserError` for a bad config or input, and `RunFailed` if no trial finishes.
@@ -41,10 +50,13 @@ def tune(config: ConfigLike, overrides: Overrides = (), *, out: str | os.PathLik
         cluster = Cluster(display, stop, loaded.resources)
         loaded.cache = starting.cache_folder(loaded, None if cluster.embedded else out)
         starting.checked_preparation(loaded, loaded.cache)
+        following = stack.enter_context(closing(Callbacks([*callbacks, *trackers(loaded.tracking)], display.say)))
         stack.enter_context(owning(out, display))
         stack.enter_context(closing(cluster))
         cluster.check(loaded)
-        policy = (Population if search.scheduler == "pbt" else Policy)(loaded, search, out, display, cluster.map)
+        policy = (Population if search.scheduler == "pbt" else Policy)(
+            loaded, search, out, display, cluster.map, following
+        )
         runs.write_config(out, loaded)
         describe_data(policy.prepared, display)
         if policy.remaining() or not policy.winner():

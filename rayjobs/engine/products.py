@@ -1,0 +1,57 @@
+"""Float32 matrix products at full speed on AMD's AVX-512 processors, where torch's MKL uses half the vector width."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+ATTENTION_KERNELS = (
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+)
+LONG_ATTENTION = 256
+
+
+@contextmanager
+def _precision(name: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(name)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@cache
+def _pays() -> bool:
+    """`medium` hands products to oneDNN and lets it round to bfloat16, which it does only on Intel's AMX."""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    if not (features.get("sse4a") and features.get("avx512_bf16")):  # only AMD has the first
+        return False
+    needs_24_bits = torch.full((256, 256), 1 + 2.0**-23, dtype=torch.float32)
+    with _precision("medium"), torch.autocast("cpu", enabled=False):
+        return torch.equal(needs_24_bits @ torch.eye(256, dtype=torch.float32), needs_24_bits)
+
+
+def _attention(kernel: Any, keys: Any, first: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    """Short rows make thousands of tiny products, and oneDNN takes 10 µs to set each one up."""
+    with _precision("medium" if first.shape[-2] >= LONG_ATTENTION else "highest"):
+        return kernel.call_boxed(keys, first, *arguments, **options)
+
+
+@contextmanager
+def fast_products(device: torch.device) -> Iterator[None]:
+    """The same float32 sums, in another order. It does nothing where the program has chosen a precision itself."""
+    chosen = {torch.backends.mkldnn.matmul.fp32_precision, torch.backends.cuda.matmul.fp32_precision} - {"none", "ieee"}  # type: ignore[attr-defined]
+    if device.type != "cpu" or chosen or not _pays():
+        yield
+        return
+    with torch.library._scoped_library("aten", "IMPL") as library, _precision("medium"):
+        with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
+            for name in ATTENTION_KERNELS:
+                kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+                library.impl(name, partial(_attention, kernel), "CPU", with_keyset=True)
+        yield
