@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that help and config errors are quick."""
 
+import gc
 import json
 import os
 import shlex
@@ -177,3 +178,5 @@ def main() -> None:
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python spends half a second of its exit searching torch's objects for garbage

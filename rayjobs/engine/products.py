@@ -28,7 +28,7 @@ def _precision(name: str) -> Iterator[None]:
 @cache
 def _pays() -> bool:
     """`medium` hands products to oneDNN and lets it round to bfloat16, which it does only on Intel's AMX."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     if not (features.get("sse4a") and features.get("avx512_bf16")):  # only AMD has the first
         return False
     needs_24_bits = torch.full((256, 256), 1 + 2.0**-23, dtype=torch.float32)

@@ -29,6 +29,7 @@ def private_environment() -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+        "RAY_prestart_worker_first_driver": "0",  # `init` would wait for idle workers that no actor of ours can use
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "no_proxy": bypass,
@@ -48,11 +49,12 @@ def embedded_ray(cpus: int) -> Iterator[None]:
         stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         stack.callback(ray.shutdown)
         # Even with the dashboard off, its process starts and asks cloud metadata addresses where it is.
-        no_dashboard = patch("ray._private.node.Node.start_api_server")
+        # The autoscaler's and the logs' monitors have no work here, and add a second to every exit.
+        unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), lambda *_, **__: None)
         # `timeout` and batch schedulers signal a whole process group, and Ray must outlast that to save a checkpoint.
         # On Linux its processes still end with this one, by the kernel's doing.
         apart = partial(ray._private.services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
-        with no_dashboard, patch("ray._private.services.ConsolePopen", apart):
+        with patch.multiple("ray._private.node.Node", **unwanted), patch("ray._private.services.ConsolePopen", apart):
             ray.init(
                 address="local",
                 num_cpus=cpus,

@@ -12,6 +12,7 @@ import ray
 import ray.cloudpickle
 
 from rayjobs.config.schema import Resources
+from rayjobs.hosts.importing import importing_for_good
 from rayjobs.hosts.mailbox import Mailbox
 from rayjobs.job import Instruction, Job, Report
 
@@ -38,7 +39,8 @@ def packed(job: Job) -> bytes:
 
 
 def _serve(settings: dict[str, Any]) -> None:
-    from rayjobs.hosts.serving import serve
+    with importing_for_good():
+        from rayjobs.hosts.serving import serve
 
     serve(settings["mailbox"], use_gpu=settings["use_gpu"])
 

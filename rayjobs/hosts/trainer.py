@@ -17,8 +17,9 @@ class _DriverOwnedTrainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         # Ray frees a driver's placement groups by itself. The cleaner is a detached actor that asks the dashboard
         # about its trainer: without a dashboard it holds up every exit, and outlives a killed driver for ever.
-        callbacks = super()._create_default_callbacks()
-        return [each for each in callbacks if "PlacementGroupCleaner" not in type(each).__name__]
+        # The datasets' manager is one more process to wait for, and workers fetch their own blocks.
+        unwanted = "PlacementGroupCleanerCallback", "DatasetsCallback"
+        return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unwanted]
 
 
 def make_trainer(serve: Callable[[dict[str, Any]], None], mailbox: Any, resources: Resources, scratch: str) -> Any:

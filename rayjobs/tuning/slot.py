@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ray import tune
 
 from rayjobs.hosts.gang import Line
+from rayjobs.hosts.importing import importing_for_good
 from rayjobs.job import Instruction, Report
 
 if TYPE_CHECKING:
@@ -57,9 +58,10 @@ class Slot(tune.Trainable):
         if self.assignment.gang:
             return self.assignment.gang.ask(self.assignment.job, instruction)
         if not self.worker:
-            from rayjobs.engine.device import local_device
-            from rayjobs.engine.group import Group
-            from rayjobs.hosts.remote_worker import RemoteWorker
+            with importing_for_good():
+                from rayjobs.engine.device import local_device
+                from rayjobs.engine.group import Group
+                from rayjobs.hosts.remote_worker import RemoteWorker
 
             device = local_device(self.trial_resources.required_resources.get("GPU", 0))
             self.worker = RemoteWorker(Group(device))
