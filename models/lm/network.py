@@ -1,11 +1,12 @@
 """Recurrent language models, one-way and two-way."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rayjobs.data.vocabulary import BOS, EOS, PAD, UNK
+from rayjobs.data.vocabulary import PAD
 from rayjobs.models.layers.decoding import sample
 from rayjobs.models.layers.dropout import Dropout
 from rayjobs.models.layers.recurrent import GRU, LSTM
@@ -60,7 +61,7 @@ class LanguageModel(nn.Module):
         shared = self.forwards.embedding if settings.shared_embedding else None
         self.backwards = Direction(settings, shared or table(size), out) if settings.bidirectional else None
         self.output = self.forwards.embedding.weight if settings.tied else table(out).weight
-        self.bias = nn.Parameter(torch.empty(len(uses))) if settings.bias else None
+        self.bias = nn.Parameter(torch.empty(len(uses))) if settings.bias is not False else None
         self._start(settings, uses)
 
     @torch.no_grad()
@@ -83,7 +84,7 @@ class LanguageModel(nn.Module):
             hidden = (hidden + self.backwards(batch["reversed"], batch["reversed_places"])) / 2
         return hidden
 
-    def continued(self, ids: list[int], most: int) -> list[int]:
+    def continued(self, ids: list[int], most: int, end: int, banned: Sequence[int]) -> list[int]:
         """The likeliest next token after `ids`, and so on up to an end marker."""
         start = torch.tensor(ids, device=self.output.device)
         states: list[Any] = [None] * len(self.forwards.layers)
@@ -94,4 +95,4 @@ class LanguageModel(nn.Module):
             hidden, after = self.forwards.read(tokens[None], before)
             return nn.functional.linear(hidden, self.output, self.bias), after
 
-        return sample(step, states, start[-1:], eos=EOS, max_length=most, temperature=0, banned=(PAD, UNK, BOS))[0]
+        return sample(step, states, start[-1:], eos=end, max_length=most, temperature=0, banned=banned)[0]

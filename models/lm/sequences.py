@@ -3,12 +3,15 @@
 A record is its targets, with the token before them and the token after them as context.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayjobs.data.records import pad
 from rayjobs.data.vocabulary import EOS, PAD
+from rayjobs.models.layers.layout import Layout
 
 
 def pieces(starts: np.ndarray, lengths: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -44,3 +47,21 @@ def make_batch(stream: np.ndarray, starts: np.ndarray, lengths: np.ndarray, *, t
         batch["reversed"] = pad(stream[starts[record] + from_end + 1], lengths, PAD).T
         batch["reversed_places"] = from_end * len(starts) + record
     return {name: torch.from_numpy(np.ascontiguousarray(values, np.int64)) for name, values in batch.items()}
+
+
+def packed_batch(stream: np.ndarray, starts: np.ndarray, lengths: np.ndarray, *, rectangle: bool) -> dict[str, Any]:
+    """A Transformer's inputs and targets, end to end, with their layout.
+
+    With `rectangle`, short records are filled out and `places` picks the real states. The odd short window then leaves
+    the blocks' shapes as they are, and no causal query reaches the filling.
+    """
+    at = spread(starts, lengths)
+    inputs, targets = (torch.from_numpy(stream[each]).long() for each in (at - 1, at))
+    rows, longest = len(lengths), int(lengths.max())
+    if len(at) == rows * longest:
+        return {"inputs": inputs, "targets": targets, "layout": Layout.full(rows, longest)}
+    layout = Layout.of(lengths)
+    if not rectangle:
+        return {"inputs": inputs, "targets": targets, "layout": layout}
+    filled = layout.pad(inputs).flatten()
+    return {"inputs": filled, "targets": targets, "layout": Layout.full(rows, longest), "places": layout.places}
