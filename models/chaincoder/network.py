@@ -69,8 +69,8 @@ class SampleEmbedder(nn.Module):
     def forward(self, columns: Tensor, pairs: Tensor) -> Tensor:
         """[positions, width]"""
         layout = Layout.full(*columns.shape, columns.device)  # type: ignore[call-arg]
-        x = self.stack(self.placed(self.embedding(columns.flatten()), layout.positions), layout)
-        return nn.functional.embedding(pairs, layout.pad(x)[:, 0]).sum(1)
+        x = self.stack(self.placed(self.embedding(columns.flatten()), layout.positions), layout, only=layout.firsts())
+        return nn.functional.embedding(pairs, x).sum(1)
 
 
 class PooledDescription(nn.Module):

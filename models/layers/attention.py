@@ -4,7 +4,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from rayjobs.models.layers.dropout import is_cheap
 from rayjobs.models.layers.layout import Layout
+from rayjobs.models.layers.short_attention import ShortAttention
+
+MOST_SHORT_KEYS, FEWEST_SHORT_QUERIES = 384, 8
+
+
+def _is_short(queries: Tensor, keys: Tensor, dropout: float) -> bool:
+    """With dropout, torch keeps all the scores too. A decoding step has too few queries to repay copying the keys."""
+    return (
+        is_cheap(queries, dropout)
+        and queries.dtype in (torch.float32, torch.float64)
+        and not torch.is_autocast_enabled("cpu")
+        and (keys.shape[1] <= MOST_SHORT_KEYS or dropout > 0)
+        and (queries.shape[1] >= FEWEST_SHORT_QUERIES or queries.requires_grad)
+        and queries.numel() > 0
+    )
 
 
 def attend(
@@ -16,10 +32,12 @@ def attend(
     """
     asked, held = queries.shape[1], keys.shape[1]
     allowed = None if mask is None else mask[:, None, None, :]
-    causal = causal and asked > 1
-    if causal and (allowed is not None or asked != held):
+    causal, short = causal and asked > 1, _is_short(queries, keys, dropout)
+    if causal and (short or allowed is not None or asked != held):
         earlier = torch.ones(asked, held, dtype=torch.bool, device=keys.device).tril(held - asked)
         allowed, causal = earlier if allowed is None else allowed & earlier, False
+    if short:
+        return ShortAttention.apply(queries, keys, values, allowed, dropout).flatten(2)
     mixed = scaled_dot_product_attention(
         queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), allowed, dropout, is_causal=causal
     )

@@ -79,6 +79,7 @@ class Block(nn.Module):
         memory: Memory | None = None,
         past: Past | None = None,
         remembered: tuple[Layout, Tensor, Tensor | None] | None = None,
+        only: Tensor | None = None,
     ) -> Tensor:
         """Training passes `memory`. Decoding passes `past` and the cross-attention's arguments, `remembered`."""
         x = self._residual(x, self.attention_norm, self.attention, layout, past)
@@ -86,7 +87,7 @@ class Block(nn.Module):
             remembered = memory.readers or layout, self.cross.remember(memory.states, memory.layout), memory.layout.mask
         if remembered is not None:
             x = self._residual(x, self.cross_norm, self.cross, *remembered)
-        return self._residual(x, self.feed_forward_norm, self.feed_forward)
+        return self._residual(x if only is None else x.index_select(0, only), self.feed_forward_norm, self.feed_forward)
 
 
 class _Stack(nn.Module):
@@ -100,10 +101,12 @@ class _Stack(nn.Module):
                 nn.init.xavier_uniform_(module.weight)
                 nn.init.zeros_(module.bias)
 
-    def forward(self, x: Tensor, layout: Layout, memory: Memory | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, memory: Memory | None = None, only: Tensor | None = None) -> Tensor:
+        """With `only`, the outputs of just those tokens, which spares the last feed-forward layer the others."""
         recompute = self.shape.checkpoint and torch.is_grad_enabled()
         for block in self.blocks:
-            x = checkpoint(block, x, layout, memory, use_reentrant=False) if recompute else block(x, layout, memory)
+            run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+            x = run(x, layout, memory, only=only if block is self.blocks[-1] else None)
         return self.norm(x)
 
 

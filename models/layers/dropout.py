@@ -7,11 +7,11 @@ from torch import Tensor, nn
 LEVELS = 1 << 16
 
 
-def _is_cheap(x: Tensor, rate: float) -> bool:
+def is_cheap(x: Tensor, rate: float) -> bool:
     return x.device.type == "cpu" and rate < 1 - 1 / LEVELS and not torch.compiler.is_compiling()
 
 
-def _kept(x: Tensor, rate: float) -> tuple[Tensor, float]:
+def kept_mask(x: Tensor, rate: float) -> tuple[Tensor, float]:
     """A mask of ones and zeros like `x`, and the scale that keeps the mean. The rate is rounded to 16 bits."""
     # Seeding from torch's generator keeps the lanes' seeds and activation checkpointing in charge of the mask.
     bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw((x.numel() + 3) // 4)
@@ -23,17 +23,17 @@ def _kept(x: Tensor, rate: float) -> tuple[Tensor, float]:
 def dropout(x: Tensor, rate: float, training: bool = True) -> Tensor:
     if not training or not rate:
         return x
-    if not _is_cheap(x, rate):
+    if not is_cheap(x, rate):
         return nn.functional.dropout(x, rate)
-    kept, scale = _kept(x, rate)
+    kept, scale = kept_mask(x, rate)
     return x * kept.mul_(scale)
 
 
 def add_dropped(residual: Tensor, x: Tensor, rate: float, training: bool = True) -> Tensor:
     """`residual + dropout(x)`, in one pass."""
-    if not training or not rate or not _is_cheap(x, rate):
+    if not training or not rate or not is_cheap(x, rate):
         return residual + dropout(x, rate, training)
-    kept, scale = _kept(x, rate)
+    kept, scale = kept_mask(x, rate)
     return torch.addcmul(residual, x, kept.mul_(scale))
 
 

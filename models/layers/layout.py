@@ -43,6 +43,13 @@ class Layout(NamedTuple):
         """Rows of one length."""
         return cls(rows, length, torch.arange(length, device=device).repeat(rows), None, None)
 
+    def firsts(self) -> Tensor:
+        """Which token begins each row, [rows]."""
+        if self.mask is None:
+            return torch.arange(self.rows, device=self.positions.device) * self.length
+        lengths = self.mask.sum(1)
+        return lengths.cumsum(0) - lengths
+
     def pad(self, packed: Tensor) -> Tensor:
         """[tokens, ...] to [rows, length, ...], with zeros as padding."""
         if self.places is not None:

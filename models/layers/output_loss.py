@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}
+MOST_ODDS = 1e25
 
 
 def _chunks(hidden: Tensor, words: int) -> Iterator[tuple[slice, Tensor]]:
@@ -40,32 +41,101 @@ def _cast(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, 
     return hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
 
 
-def _in_one_pass(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: Tensor | None
-) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]] | None:
-    """Each token's loss, and the gradients. None if a loss is so large that this form overflows.
+class _Aim(NamedTuple):
+    """The distribution that each token is held to: `spread` on every word but `pad`, and `peak` more on its target."""
 
-    On a CPU, each pass over the logits costs a tenth of a matrix product. Here `exp` is the only one: two more
-    columns let the products add the bias, subtract the true word's logit, and take both sums.
-    """
+    targets: Tensor
+    peak: float
+    spread: float
+    pad: int
+
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def _suits_one_pass(hidden: Tensor) -> bool:
+    """With few tokens, copying the weights would cost more than it saves."""
+    exact = hidden.dtype in (torch.float32, torch.float64)
+    return hidden.device.type == "cpu" and exact and len(hidden) > hidden.shape[1]
+
+
+def _widened(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """`hidden` and `weight` with two more columns, so that their product adds the bias and subtracts the true word's
+    logit. The last column of the second is all ones, so that a product with it also takes a sum."""
     (tokens, width), words = hidden.shape, len(weight)
     spare = -(width + 2) % 16  # the products are a seventh slower on a ragged last vector
     bias = weight.new_zeros(words) if bias is None else bias
     table = torch.cat([weight, bias[:, None], weight.new_ones(words, 1 + spare)], 1)
-    true = table[targets]
     inputs = torch.cat([hidden, hidden.new_ones(tokens, 1), hidden.new_zeros(tokens, 1 + spare)], 1)
-    inputs[:, -1] = -(inputs * true).sum(1)
+    inputs[:, -1] = -(inputs * table.index_select(0, targets)).sum(1)
+    return inputs, table
+
+
+def _odds(inputs: Tensor, table: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Chunks of rows with each word's odds against the true word. `exp` takes four times as long where MKL is slow."""
+    inputs = inputs * math.log2(math.e)
+    for rows, logits in _chunks(inputs, len(table)):
+        yield rows, torch.mm(inputs[rows], table.T, out=logits).exp2_()
+
+
+def _in_one_pass(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, aim: _Aim, scale: Tensor | None
+) -> tuple[Tensor, Gradients] | None:
+    """Each token's cross-entropy, and the gradients. None if a loss is so large that this form overflows.
+
+    On a CPU, each pass over the logits costs a tenth of a matrix product. Here the exponential is the only one.
+    """
+    tokens, width = hidden.shape
+    inputs, table = _widened(hidden, weight, bias, aim.targets)
     scale = hidden.new_ones(tokens, 1) if scale is None else scale[:, None].to(hidden.dtype)
     sums, d_table = torch.empty_like(inputs), torch.empty_like(table)
-    for rows, logits in _chunks(hidden, words):
-        odds = torch.mm(inputs[rows], table.T, out=logits).exp_()  # against the true word, so a row sums to 1 or more
+    for rows, odds in _odds(inputs, table):
         torch.mm(odds, table, out=sums[rows])
         d_table.addmm_(odds.T, inputs[rows] * (scale[rows] / sums[rows, -1:]), beta=1 if rows.start else 0)
-    if not sums[:, -1].max() < 1e25:
+    if not sums[:, -1].max() < MOST_ODDS:
         return None
-    d_table.index_add_(0, targets, inputs * -scale)
-    d_hidden = (sums[:, :width] / sums[:, -1:] - true[:, :width]) * scale
-    return sums[:, -1].log(), (d_hidden, d_table[:, :width], d_table[:, width])
+    losses, aimed, scaled = sums[:, -1].log(), table.index_select(0, aim.targets), inputs * scale
+    d_table.index_add_(0, aim.targets, scaled * -aim.peak)
+    if aim.spread:  # its terms are linear in the logits, so they need only the sum of the words' rows
+        aimed = aimed * aim.peak + (table.sum(0) - table[aim.pad]) * aim.spread
+        losses -= (inputs * aimed).sum(1)
+        shared = scaled.sum(0) * aim.spread
+        d_table.sub_(shared)[aim.pad] += shared
+    d_hidden = (sums[:, :width] / sums[:, -1:] - aimed[:, :width]) * scale
+    return losses, (d_hidden, d_table[:, :width], d_table[:, width])
+
+
+def _by_softmax(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, aim: _Aim, scale: Tensor | None, wanted: list[bool]
+) -> tuple[Tensor, Gradients]:
+    """The same for any logits, type and device, and with only the `wanted` gradients."""
+    losses = hidden.new_empty(len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
+    d_hidden = torch.empty_like(hidden) if wanted[0] else None
+    d_weight = torch.zeros_like(weight, dtype=losses.dtype) if wanted[1] else None
+    d_bias = losses.new_zeros(len(weight)) if wanted[2] else None
+    for rows, log_p in _log_probabilities(hidden, weight, bias):
+        true = aim.targets[rows, None]
+        losses[rows] = log_p.gather(1, true)[:, 0] * -aim.peak
+        if aim.spread:
+            losses[rows] -= aim.spread * (log_p.sum(1) - log_p[:, aim.pad])
+        if not any(wanted):
+            continue
+        error = log_p.exp_()  # becomes probabilities minus the target distribution, [rows, words]
+        if aim.spread:
+            error.sub_(aim.spread)[:, aim.pad] += aim.spread
+        error.scatter_add_(1, true, error.new_full(true.shape, -aim.peak))
+        if scale is not None:
+            error.mul_(scale[rows, None])
+        if d_bias is not None:
+            d_bias += error.sum(0)
+        error = error.to(hidden.dtype)
+        if d_hidden is not None:
+            torch.mm(error, weight, out=d_hidden[rows])
+        if d_weight is not None and d_weight.dtype == error.dtype:
+            d_weight.addmm_(error.T, hidden[rows])
+        elif d_weight is not None:
+            d_weight += error.T @ hidden[rows]
+    return losses, (d_hidden, d_weight, d_bias)
 
 
 class _OutputLoss(torch.autograd.Function):
@@ -84,47 +154,13 @@ class _OutputLoss(torch.autograd.Function):
         differentiate: bool,
     ) -> Tensor:
         ctx.dtypes = hidden.dtype, weight.dtype
-        exact = torch.promote_types(weight.dtype, torch.float32)
         hidden, weight, bias = _cast(hidden, weight, bias)
         spread = smoothing / (len(weight) - 2) if smoothing else 0.0
-        losses = hidden.new_empty(len(hidden), dtype=exact)
+        aim = _Aim(targets, 1 - smoothing - spread, spread, pad)
         wanted = [differentiate and needed for needed in ctx.needs_input_grad[:3]]
-        plain_cpu = hidden.device.type == "cpu" and hidden.dtype == exact and not smoothing
-        if (
-            plain_cpu
-            and all(wanted[:2])
-            and len(hidden) > hidden.shape[1]
-            and (found := _in_one_pass(hidden, weight, bias, targets, scale))
-        ):
-            losses, gradients = found
-            ctx.gradients = [each if needed else None for each, needed in zip(gradients, wanted, strict=True)]
-            return (losses if scale is None else losses * scale).sum()
-        d_hidden = torch.empty_like(hidden) if wanted[0] else None
-        d_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] else None
-        d_bias = losses.new_zeros(len(weight)) if wanted[2] else None
-        for rows, log_p in _log_probabilities(hidden, weight, bias):
-            true = targets[rows, None]
-            losses[rows] = log_p.gather(1, true)[:, 0] * -(1 - smoothing - spread)
-            if smoothing:
-                losses[rows] -= spread * (log_p.sum(1) - log_p[:, pad])
-            if not any(wanted):
-                continue
-            error = log_p.exp_()  # becomes probabilities minus the target distribution, [rows, words]
-            if smoothing:
-                error.sub_(spread)[:, pad] += spread
-            error.scatter_add_(1, true, error.new_full(true.shape, -(1 - smoothing - spread)))
-            if scale is not None:
-                error.mul_(scale[rows, None])
-            if d_bias is not None:
-                d_bias += error.sum(0)
-            error = error.to(hidden.dtype)
-            if d_hidden is not None:
-                torch.mm(error, weight, out=d_hidden[rows])
-            if d_weight is not None and d_weight.dtype == error.dtype:
-                d_weight.addmm_(error.T, hidden[rows])
-            elif d_weight is not None:
-                d_weight += error.T @ hidden[rows]
-        ctx.gradients = d_hidden, d_weight, d_bias
+        quick = _in_one_pass(hidden, weight, bias, aim, scale) if all(wanted[:2]) and _suits_one_pass(hidden) else None
+        losses, gradients = quick or _by_softmax(hidden, weight, bias, aim, scale, wanted)
+        ctx.gradients = [each if needed else None for each, needed in zip(gradients, wanted, strict=True)]
         if smoothing:
             losses += (1 - smoothing) * math.log(1 - smoothing) + smoothing * math.log(spread)
         return (losses if scale is None else losses * scale).sum()
@@ -165,11 +201,21 @@ def token_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *, hits: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Each token's negative log-likelihood and, with `hits`, whether it was the likeliest word. Both are [tokens]."""
+    hidden, weight, bias = _cast(hidden, weight, bias)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     likeliest = torch.zeros_like(targets, dtype=torch.bool)
-    for rows, log_p in _log_probabilities(*_cast(hidden, weight, bias)):
-        true = log_p.gather(1, targets[rows, None])[:, 0]
-        losses[rows] = -true
+
+    def note_hits(rows: slice, scores: Tensor) -> None:
         if hits:
-            likeliest[rows] = true >= log_p.amax(1)
+            likeliest[rows] = scores.gather(1, targets[rows, None])[:, 0] >= scores.amax(1)
+
+    if _suits_one_pass(hidden):
+        for rows, odds in _odds(*_widened(hidden, weight, bias, targets)):
+            losses[rows] = odds.sum(1).log_()
+            note_hits(rows, odds)
+        if losses.isfinite().all():
+            return losses, likeliest
+    for rows, log_p in _log_probabilities(hidden, weight, bias):
+        losses[rows] = -log_p.gather(1, targets[rows, None])[:, 0]
+        note_hits(rows, log_p)
     return losses, likeliest

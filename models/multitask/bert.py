@@ -82,10 +82,10 @@ class Backbone(nn.Module):
         self.encoder = Encoder(shape)
         self.pooler = nn.Linear(width, width)
 
-    def forward(self, tokens: Tokens) -> Tensor:
-        """[tokens, width]"""
+    def forward(self, tokens: Tokens, only: Tensor | None = None) -> Tensor:
+        """[tokens, width], or [only, width]."""
         x = self.words(tokens.ids) + self.positions(tokens.layout.positions) + self.segments(tokens.segments)
-        return self.encoder(self.dropout(self.norm(x)), tokens.layout)
+        return self.encoder(self.dropout(self.norm(x)), tokens.layout, only=only)
 
 
 class WordHead(nn.Module):
@@ -130,19 +130,14 @@ class Bert(Network):
     def _words(self, tokens: Tokens, head: str, selected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The input, weight and bias of the projection to the vocabulary."""
         module: Any = self.heads[head]
-        return (
-            module.transform(self.backbone(tokens).index_select(0, selected)),
-            self.backbone.words.weight,
-            module.bias,
-        )
+        return module.transform(self.backbone(tokens, selected)), self.backbone.words.weight, module.bias
 
     def forward(self, tokens: Tokens, head: str, selected: Tensor | None = None) -> Tensor:
         if selected is not None:
             return nn.functional.linear(*self._words(tokens, head, selected))
-        states = self.backbone(tokens)
         if self.outputs[head].task == "QuestionAnswering":
-            return tokens.layout.pad(self.heads[head](states))
-        return self.heads[head](self.backbone.pooler(tokens.layout.pad(states)[:, 0]).tanh())
+            return tokens.layout.pad(self.heads[head](self.backbone(tokens)))
+        return self.heads[head](self.backbone.pooler(self.backbone(tokens, tokens.layout.firsts())).tanh())
 
     def masked_loss(self, tokens: Tokens, head: str, selected: Tensor, targets: Tensor) -> Tensor:
         return output_loss(*self._words(tokens, head, selected), targets)

@@ -96,6 +96,16 @@ def test_cached_steps_equal_one_pass_while_rows_are_repeated_and_dropped(memory_
         assert_close(decoder.step(x[rows, position], cache), expected[rows, position])
 
 
+@pytest.mark.parametrize("shape", [*SHAPES, replace(SHAPE, checkpoint=True)])
+@pytest.mark.parametrize("lengths", [[3, 1, 4], [2, 2]])
+def test_asking_for_only_some_tokens_gives_their_outputs_and_gradients(shape, lengths):
+    encoder, layout = scrambled(Encoder(shape)), Layout.of(lengths)
+    x = torch.randn(sum(lengths), 16, requires_grad=True)
+    actual, expected = encoder(x, layout, only=layout.firsts()), layout.pad(encoder(x, layout))[:, 0]
+    assert_close(actual, expected)
+    assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (actual, expected)))
+
+
 def test_checkpointing_changes_no_gradient_with_dropout_on():
     gradients = []
     for recompute in (False, True):

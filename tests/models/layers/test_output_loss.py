@@ -19,7 +19,9 @@ def inputs(monkeypatch):
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("scaled", [False, True])
-def test_loss_and_gradients_equal_the_kl_divergence_on_full_logits(inputs, smoothing, scaled):
+@pytest.mark.parametrize("one_pass", [False, True])
+def test_loss_and_gradients_equal_the_kl_divergence_on_full_logits(inputs, smoothing, scaled, one_pass, monkeypatch):
+    monkeypatch.setattr(module, "_suits_one_pass", lambda _: one_pass)
     hidden, weight, bias, targets = inputs
     scale = torch.linspace(-1, 2, 150, dtype=torch.float64) if scaled else None
     wanted = torch.full((150, 11), smoothing / 9, dtype=torch.float64).scatter(1, targets[:, None], 1 - smoothing)
@@ -53,9 +55,11 @@ def test_autocast_gives_float32_gradients_near_the_exact_ones(inputs):
     )
 
 
-def test_token_scores(inputs):
+@pytest.mark.parametrize("sharpness", [1, 1000])
+def test_token_scores(inputs, sharpness):
     hidden, weight, bias, targets = inputs
+    hidden = hidden * sharpness
     logits = functional.linear(hidden, weight, bias).detach()
-    losses, hits = token_scores(*inputs)
+    losses, hits = token_scores(hidden, weight, bias, targets)
     torch.testing.assert_close(losses, functional.cross_entropy(logits, targets, reduction="none").float())
     assert (hits == (logits.argmax(1) == targets)).all()

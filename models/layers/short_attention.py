@@ -1,0 +1,74 @@
+"""Attention by whole matrices of scores. Over short rows on a CPU, torch's fused kernel takes three times as long."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayjobs.models.layers.dropout import kept_mask
+
+SAFE_SUMS = 1e-18, 1e18
+"""Weights that add up to within this range have lost nothing to overflow or underflow, and nor will their products."""
+
+
+def _by_head(x: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+    """[rows, length, heads, size] to [rows * heads, length, size], scaled on the way."""
+    x = x.transpose(1, 2)
+    return torch.mul(x, scale, out=x.new_empty(x.shape)).flatten(0, 1)
+
+
+def _by_token(x: Tensor, rows: int) -> Tensor:
+    return x.unflatten(0, (rows, -1)).transpose(1, 2)
+
+
+def _weights(queries: Tensor, keys: Tensor, bias: Tensor | None, rows: int) -> tuple[Tensor, Tensor]:
+    """The softmax's numerators and denominators. Finding each row's top score costs more than all the rest, so it is
+    subtracted only if the sums show a need. `exp2` takes a quarter of the time of `exp` where MKL is slow."""
+
+    def scores() -> Tensor:
+        found = queries @ keys.mT
+        if bias is not None:
+            found.unflatten(0, (rows, -1)).add_(bias)
+        return found
+
+    weights = scores().exp2_()
+    sums = weights.sum(2, keepdim=True)
+    least, most = sums.aminmax()
+    if SAFE_SUMS[0] < least and most < SAFE_SUMS[1]:
+        return weights, sums
+    weights = scores()
+    weights.sub_(weights.amax(2, keepdim=True).nan_to_num_(neginf=0)).exp2_()
+    return weights, weights.sum(2, keepdim=True).clamp_(min=1)  # a query with no keys gets zeros, as in torch
+
+
+class ShortAttention(torch.autograd.Function):
+    """`apply(queries, keys, values, allowed, dropout)`, on and to [rows, length, heads, size]."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None, rate: float) -> Tensor:
+        rows, size = len(queries), queries.shape[3]
+        mixed = queries.new_empty(queries.shape)
+        bias = None if allowed is None else queries.new_zeros(allowed.shape).masked_fill_(~allowed, -math.inf)
+        queries, keys, values = _by_head(queries, math.log2(math.e) / size**0.5), _by_head(keys), _by_head(values)
+        weights, sums = _weights(queries, keys, bias, rows)
+        kept, ctx.gain = weights, 1.0
+        if rate:
+            kept, ctx.gain = kept_mask(weights, rate)
+            kept.mul_(weights)
+        shares = (ctx.gain / sums).unflatten(0, (rows, -1))
+        torch.mul(_by_token(kept @ values, rows), shares.transpose(1, 2), out=mixed)
+        ctx.save_for_backward(queries, keys, values, weights, kept, shares, mixed)
+        return mixed
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_mixed: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, weights, kept, shares, mixed = ctx.saved_tensors
+        rows, size = len(mixed), mixed.shape[3]
+        mean = ((d_mixed * mixed).sum(3, keepdim=True).transpose(1, 2) * shares).flatten(0, 1)
+        d_mixed = _by_head(d_mixed, shares)
+        d_values = kept.mT @ d_mixed
+        d_scores = (d_mixed @ values.mT).mul_(kept).addcmul_(weights, mean, value=-1 / ctx.gain)
+        d_queries, d_keys = (d_scores @ keys).mul_(size**-0.5), (d_scores.mT @ queries).mul_(math.log(2))
+        return *(_by_token(each, rows) for each in (d_queries, d_keys, d_values)), None, None
