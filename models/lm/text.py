@@ -24,7 +24,7 @@ def _own_end(tokenizer: Tokenizer) -> int:
     marker = next((each for each in END_MARKERS if each in special), END_MARKERS[0])
     if marker not in special:
         tokenizer.add_special_tokens([marker])
-    return int(tokenizer.token_to_id(marker))
+    return int(tokenizer.get_vocab()[marker])
 
 
 def fit_state(settings: Settings, counts: Counter[Any]) -> dict[str, Any]:
