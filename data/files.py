@@ -8,6 +8,12 @@ from pyarrow import fs
 from rayjobs import storage, uploads
 from rayjobs.errors import UserError, suggest
 
+_LITTER = re.compile(
+    r"\..*|~\$.*|.*~|#.*#|.*:Zone\.Identifier|Icon\r|(?i:thumbs\.db|desktop\.ini)"
+    r"|__pycache__|__MACOSX|_SUCCESS|_(common_)?metadata|_(started|committed)_[0-9]+"
+)
+"""Hidden files, and what systems, editors and Spark leave beside data."""
+
 
 class Files:
     """The files of one split: one list, or one list per side of a parallel corpus."""
@@ -44,7 +50,7 @@ def _natural(path: str) -> tuple[list[int | str], str]:
 
 
 def _visible(name: str) -> bool:
-    return not any(part.startswith(".") or part in ("__pycache__", "__MACOSX", "_SUCCESS") for part in name.split("/"))
+    return not any(map(_LITTER.fullmatch, name.split("/")))
 
 
 def _matches(folder: str, parts: list[str]) -> list[str]:
@@ -52,7 +58,7 @@ def _matches(folder: str, parts: list[str]) -> list[str]:
     kind = storage.info(folder or "/").type
     if kind != fs.FileType.Directory:
         return [folder] if kind == fs.FileType.File and not parts else []
-    if not parts:
+    if parts in ([], ["**"]):
         found = storage.listing(folder, recursive=True)
         return [f"{folder}/{name}" for name, entry in found.items() if entry.is_file and _visible(name)]
     first, *rest = parts
@@ -63,15 +69,25 @@ def _matches(folder: str, parts: list[str]) -> list[str]:
     if first == "**":
         deeper = [name for name, entry in names.items() if not entry.is_file]
         return _matches(folder, rest) + [file for name in deeper for file in _matches(f"{folder}/{name}", parts)]
-    return [file for name in names if fnmatchcase(name, first) for file in _matches(f"{folder}/{name}", rest)]
+    files = []
+    for name, entry in names.items():
+        if fnmatchcase(name, first):  # in a bucket, asking about each file again would cost a request
+            files += [f"{folder}/{name}"] if entry.is_file and not rest else _matches(f"{folder}/{name}", rest)
+    return files
 
 
 def expand(path: str, key: str) -> list[str]:
-    """The files that a file name, folder or glob stands for, in natural order. Hidden files are left out."""
+    """The files that a file name, folder or glob stands for, in natural order. Litter is left out, unless named."""
     path = storage.absolute(path)
     plain = re.split(r"[*?[]", path, maxsplit=1)[0]
     folder = path if plain == path else plain.rpartition("/")[0]
-    if files := _matches(folder, [part for part in path[len(folder) :].split("/") if part]):
+    try:
+        files = _matches(folder, [part for part in path[len(folder) :].split("/") if part])
+    except UnicodeError:
+        raise UserError(f"{key}: the name of a file at {path!r} is not UTF-8. Rename it.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{key}: cannot look for {path}: {error}") from None
+    if files:
         return sorted(set(files), key=_natural)
     parent, _, name = path.rpartition("/")
     beside = (

@@ -7,7 +7,7 @@ import numpy as np
 
 from rayjobs import storage
 from rayjobs.data.readers.base import Item, Piece, Reader
-from rayjobs.data.readers.text import open_bytes, plain_name
+from rayjobs.data.readers.opening import open_bytes, plain_name
 from rayjobs.errors import UserError
 
 
@@ -20,11 +20,17 @@ def read_array(file: str) -> np.ndarray:
     try:
         with open_bytes(file) as stream:
             array = np.lib.format.read_array(stream, allow_pickle=False)
-    except (ValueError, MemoryError, TokenError) as error:
-        raise UserError(f"cannot read {file} as an array of numbers: {error}. Save one with numpy.save.") from None
-    if array.dtype.kind not in "biuf" or not array.ndim:
+            if stream.read(1):
+                raise UserError(f"{file} goes on after its first array. Join the arrays, and call numpy.save once.")
+    except (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, RecursionError, TokenError) as error:
+        raise UserError(
+            f"cannot read {file}: {str(error).rstrip('.'):.200}. Save one array of numbers with numpy.save."
+        ) from None
+    # An empty axis lets a file of no size claim any number of records.
+    if array.dtype.kind not in "biuf" or not array.ndim or 0 in array.shape[1:]:
         raise UserError(f"{file} holds {array.dtype} in the shape {list(array.shape)}. Save an array of numbers.")
-    return array
+    # Arrow and torch take neither the other byte order nor long doubles.
+    return array.astype(f"{array.dtype.kind}{min(array.itemsize, 8)}", copy=False)
 
 
 class Arrays(Reader):

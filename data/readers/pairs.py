@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from rayjobs import storage
 from rayjobs.data.files import Files
 from rayjobs.data.readers.base import Item, Malformed, Piece, Reader, Skipped
+from rayjobs.data.readers.opening import codec_of
 from rayjobs.data.readers.tables import Table, TableSource
-from rayjobs.data.readers.text import COMPRESSED, PIECE_BYTES, TextLines, open_bytes
+from rayjobs.data.readers.text import PIECE_BYTES, TextLines, raw_lines
 from rayjobs.data.sources import Split
 from rayjobs.errors import UserError
 
@@ -49,8 +49,8 @@ class AlignedPiece(Piece):
 
 @dataclass
 class _Outline:
-    starts: list[int]
-    """The byte at which every `STRIDE`th line starts."""
+    ends: list[int]
+    """The byte at which every `STRIDE`th line ends."""
     lines: int = 0
     last_text: int = 0
     """The last line that is not blank."""
@@ -59,13 +59,12 @@ class _Outline:
 
 def _outline(file: str) -> _Outline:
     outline, size, number = _Outline([]), 0, 0
-    with open_bytes(file) as stream:
-        for number, line in enumerate(stream, 1):
-            if number % STRIDE == 1:
-                outline.starts.append(size)
-            if not line.isspace():
-                outline.last_text = number
-            size += len(line)
+    for number, line in enumerate(raw_lines(Piece(file, 0)), 1):
+        size += len(line)
+        if not number % STRIDE and line.endswith(b"\n"):
+            outline.ends.append(size)
+        if line.strip():
+            outline.last_text = number
     outline.lines, outline.size = number, size
     return outline
 
@@ -91,7 +90,7 @@ class LinePairs(Reader):
         # Blank lines past the end of the other file shift nothing.
         if max(left.last_text, right.last_text) > min(left.lines, right.lines):
             for file in (source, target):
-                for number, item in TextLines([file]).read(Piece(file, storage.info(file).size)):
+                for number, item in TextLines([file]).read(Piece(file, 0)):
                     if isinstance(item, Malformed):  # a wrong encoding explains a wrong count
                         raise UserError(f"{file}:{number}: {item.problem}.")
             raise UserError(
@@ -99,8 +98,8 @@ class LinePairs(Reader):
                 "Line n of one must go with line n of the other: mend the files, or check how they are paired."
             )
         start = other_start = 0
-        if not source.endswith(COMPRESSED) and not target.endswith(COMPRESSED):
-            for end, other_end in zip(left.starts, right.starts, strict=False):
+        if not codec_of(source) and not codec_of(target):
+            for end, other_end in zip(left.ends, right.ends, strict=False):
                 if end - start >= PIECE_BYTES // 2:
                     size = end - start + other_end - other_start
                     yield AlignedPiece(source, size, start, end, (target,), other_start, other_end)

@@ -6,12 +6,16 @@ from typing import Any
 
 from rayjobs import storage
 from rayjobs.data.readers.base import Item, Malformed, Piece, Reader, Row, Skipped
-from rayjobs.data.readers.json_lines import JsonLines, is_unicode
+from rayjobs.data.readers.json_lines import JsonLines, is_unicode, load_json
+from rayjobs.data.readers.opening import plain_name, read_whole
 from rayjobs.data.readers.tables import Table, TableSource
-from rayjobs.data.readers.text import open_bytes, plain_name
 from rayjobs.errors import UserError
 
 FIELDS = ("question", "context", "id", "answers", "answer", "answer_start", "is_impossible")
+_FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "none", ""), False),
+}
 
 
 class Questions(Reader):
@@ -55,16 +59,16 @@ class Questions(Reader):
 
 
 def _document(file: str, key: str) -> Iterator[Row | Skipped | Malformed]:
-    with open_bytes(file) as stream:
-        content = stream.read()
     try:
-        document = json.loads(content.decode("utf-8-sig"))
+        document = load_json(read_whole(file).decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
         raise UserError(f"{file}:{line}: byte {byte:#04x} is not UTF-8; save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         hint = f" If it is JSON Lines, set {key}.format=jsonl." if error.msg == "Extra data" else ""
         raise UserError(f"{file}:{error.lineno}: not valid JSON at column {error.colno} ({error.msg}).{hint}") from None
+    except ValueError as error:
+        raise UserError(f"{file}: {str(error).partition(';')[0]}.") from None
     if not isinstance(document, dict) or not isinstance(document.get("data"), list):
         raise UserError(f"{file} is not SQuAD JSON, which is an object with a list of articles under 'data'.")
     for index, article in enumerate(document["data"]):
@@ -91,11 +95,13 @@ def _paragraph(paragraph: Any, place: str) -> Iterator[Row | Skipped | Malformed
 def _question(entry: Row, context: Any) -> Row | Malformed:
     name = entry.get("qid", entry.get("id"))
     row = {"id": None if name is None else str(name), "question": entry.get("question"), "context": context}
-    subject = "it" if name is None else f"question {name}"
+    subject = f"question {name!s:.80}" if row["id"] else "it"
     for field in ("question", "context"):
         if not isinstance(row[field], str):
             return Malformed(f"{subject} has no text under '{field}'")
-    if str(entry.get("is_impossible")).lower() in ("true", "1"):
+    if (impossible := _FLAGS.get(str(entry.get("is_impossible")).strip().lower())) is None:
+        return Malformed(f"{subject} needs true or false under 'is_impossible', not {entry['is_impossible']!r:.40}")
+    if impossible:
         row |= {"answers": [], "span": None}
     elif "answers" in entry or "answer" in entry:
         try:
@@ -113,7 +119,7 @@ def _answers(entry: Row) -> tuple[list[str], list[tuple[Any, ...]]]:
     if "detected_answers" in entry:  # MRQA, whose spans include their last character
         found = entry["detected_answers"]
         return _listed(answers), [
-            (each["text"], start, last + 1) for each in found for start, last in each["char_spans"]
+            (each["text"], _whole(start), _whole(last) + 1) for each in found for start, last in each["char_spans"]
         ]
     marks: list[tuple[Any, ...]]
     if "answer" in entry:
@@ -131,9 +137,16 @@ def _listed(values: Any) -> list[Any]:
     return values
 
 
+def _whole(offset: Any) -> int:
+    """12, 12.0 or "12". A spreadsheet's 1.219 stands for 1219, so it must not be cut to 1."""
+    if not (number := float(offset)).is_integer():
+        raise ValueError(offset)
+    return int(number)
+
+
 def _span(context: str, text: str, start: Any, end: int | None = None) -> tuple[int, int] | None:
     """Where `text` is, without white space around it. An answer with no offset is at its first occurrence."""
-    start = context.find(text) if start is None or start == "" else int(float(start))
+    start = context.find(text) if start is None or start == "" else _whole(start)
     found = context[start : start + len(text) if end is None else end]
     if start < 0 or not found.strip() or found.casefold().split() != text.casefold().split():
         return None

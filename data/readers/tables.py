@@ -1,17 +1,17 @@
 """Records with named columns, from TSV, CSV, JSON Lines or Parquet."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
-import pyarrow as pa
 from pydantic import Field, model_validator
 
 from rayjobs import storage
 from rayjobs.data.readers.base import Item, Malformed, Piece, Reader, Row
-from rayjobs.data.readers.delimited import Layout, find_layout, fold, read_delimited
+from rayjobs.data.readers.delimited import Layout, find_layout, fold, named_layout, nearest, read_delimited
 from rayjobs.data.readers.json_lines import JsonLines
-from rayjobs.data.readers.text import PIECE_BYTES, line_pieces, plain_name
+from rayjobs.data.readers.opening import plain_name
+from rayjobs.data.readers.parquet import RowGroups, open_parquet, read_rows, row_groups
+from rayjobs.data.readers.text import line_pieces
 from rayjobs.data.sources import Source
 from rayjobs.errors import UserError, suggest
 
@@ -43,14 +43,6 @@ class TableSource(Source):
     def format_of(self, file: str) -> str | None:
         """None where neither the setting nor the file's ending says that it is a table."""
         return self.format or ENDINGS.get(plain_name(file).rpartition(".")[2])
-
-
-@dataclass(frozen=True)
-class RowGroups(Piece):
-    """Part of a Parquet file. Its records are numbered from the start of the file, since it has no lines to count."""
-
-    groups: tuple[int, ...] = ()
-    before: int = 0
 
 
 class Table(Reader):
@@ -91,7 +83,7 @@ class Table(Reader):
         pieces: list[Piece] = []
         for file in self.files:
             if self.formats[file] == "parquet":
-                pieces += _row_groups(file)
+                pieces += row_groups(file)
             elif self.formats[file] != "jsonl" and (layout := self._layout(file)) and layout.quoted:
                 pieces.append(Piece(file, storage.info(file).size))  # a byte range could start within quotes
             else:
@@ -118,7 +110,8 @@ class Table(Reader):
                 yield number, item
 
     def _layout(self, file: str) -> Layout | None:
-        layout = find_layout(file, str(self.formats[file]), self.needed, self.names, self.key)
+        kind = str(self.formats[file])
+        layout = named_layout(file, kind, self.names) if self.names else find_layout(file, kind, self.needed, self.key)
         if layout:
             self._check(file if layout.line else f"{self.key}.names", layout.names)
         return layout
@@ -128,7 +121,8 @@ class Table(Reader):
         for field, column in self.columns.items():
             if field not in found and column in self.needed:
                 raise UserError(f"{holder} has {self._lacks(field, names)}.")
-            if field in found and names.count(found[field]) > 1:
+            alike = [name for name in names if name == column] or [name for name in names if fold(name) == fold(column)]
+            if len(alike) > 1:
                 raise UserError(f"{holder} has two columns called '{found[field]}'. Rename one.")
 
     def _match(self, names: list[str]) -> dict[str, str]:
@@ -139,7 +133,7 @@ class Table(Reader):
 
     def _lacks(self, field: str, names: Collection[str]) -> str:
         column = self.columns[field]
-        return f"no '{column}'. {suggest(column, names)} {self.key}.columns.{field} says which column to read"
+        return f"no '{column}'. {nearest(column, names)} {self.key}.columns.{field} says which column to read"
 
     def _pick(self, item: Row, found: dict[str, str]) -> Row | Malformed:
         row = {name: value for name, value in item.items() if name not in found.values()} if self.rest else {}
@@ -154,32 +148,7 @@ class Table(Reader):
         return row
 
     def _parquet(self, piece: RowGroups) -> Iterator[Item]:
-        import pyarrow.parquet as pq
-
-        try:
-            with storage.open_file(piece.file) as stream:
-                file = pq.ParquetFile(stream)
-                names = file.schema_arrow.names
-                self._check(piece.file, names)
-                wanted = None if self.rest else sorted(set(self._match(names).values()))
-                batches = file.iter_batches(1024, piece.groups, wanted, use_threads=False)
-                yield from enumerate((row for batch in batches for row in batch.to_pylist()), piece.before + 1)
-        except (OSError, pa.ArrowInvalid, UnicodeDecodeError) as error:
-            raise UserError(f"cannot read {piece.file} as Parquet: {error}") from None
-
-
-def _row_groups(file: str) -> Iterator[RowGroups]:
-    import pyarrow.parquet as pq
-
-    try:
-        with storage.open_file(file) as stream:
-            metadata = pq.read_metadata(stream)
-    except (OSError, pa.ArrowInvalid) as error:
-        raise UserError(f"cannot read {file} as Parquet: {error}") from None
-    first = before = rows = size = 0
-    for index in range(metadata.num_row_groups):
-        rows += metadata.row_group(index).num_rows
-        size += metadata.row_group(index).total_byte_size
-        if size >= PIECE_BYTES or index == metadata.num_row_groups - 1:
-            yield RowGroups(file, size, groups=tuple(range(first, index + 1)), before=before)
-            first, before, size = index + 1, rows, 0
+        with open_parquet(piece.file) as parquet:
+            names = parquet.schema_arrow.names
+            self._check(piece.file, names)
+            yield from read_rows(parquet, piece, None if self.rest else sorted(set(self._match(names).values())))

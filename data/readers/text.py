@@ -2,35 +2,24 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-import pyarrow as pa
+from itertools import chain
 
 from rayjobs import storage
 from rayjobs.data.readers.base import Item, Malformed, Piece, Reader, Skipped
+from rayjobs.data.readers.opening import codec_of, open_bytes
 from rayjobs.errors import UserError
 
-COMPRESSED = (".gz", ".zst", ".bz2", ".lz4")
 PIECE_BYTES = 16 << 20
-MAX_LINE_BYTES = 64 << 20
+MAX_RECORD_BYTES = 64 << 20
 
-
-def plain_name(file: str) -> str:
-    """The file's name in lower case, without a compression ending: what tells its format."""
-    name = file.rsplit("/", 1)[-1].lower()
-    return name.rsplit(".", 1)[0] if name.endswith(COMPRESSED) else name
-
-
-@contextmanager
-def open_bytes(file: str, start: int = 0) -> Iterator[io.BufferedReader]:
-    """A file's bytes, decompressed. One that cannot be read to its end is the user's to mend."""
-    try:
-        with storage.open_file(file) if start else storage.open_stream(file) as stream:
-            if start:
-                stream.seek(start)
-            yield io.BufferedReader(stream, 1 << 20)
-    except (OSError, pa.ArrowInvalid) as error:
-        raise UserError(f"cannot read {file}: {error}") from None
+# With `skip_malformed`, parts of such a file would pass for lines.
+_NOT_TEXT: dict[bytes | tuple[bytes, ...], str] = {
+    (b"\xff\xfe", b"\xfe\xff"): "it is UTF-16; save the file as UTF-8",
+    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"): "it is compressed; end its name in .gz, .zst or .xz, as fits",
+    b"PK\x03\x04": "it is a zip archive or a workbook; unpack it, or save it as CSV",
+    b"PAR1\x15": "it is Parquet; end its name in .parquet",
+    b"version https://git-lfs.": "it is a Git LFS pointer; fetch the data with `git lfs pull`",
+}
 
 
 def line_pieces(files: list[str]) -> list[Piece]:
@@ -38,36 +27,56 @@ def line_pieces(files: list[str]) -> list[Piece]:
     pieces = []
     for file in files:
         size = storage.info(file).size
-        if file.endswith(COMPRESSED) or size <= PIECE_BYTES:
-            pieces.append(Piece(file, size * 3 if file.endswith(COMPRESSED) else size))
+        if codec_of(file) or size <= PIECE_BYTES:
+            pieces.append(Piece(file, size * 3 if codec_of(file) else size))
         else:
             starts = range(0, size, PIECE_BYTES)
             pieces += [Piece(file, min(PIECE_BYTES, size - start), start, start + PIECE_BYTES) for start in starts]
     return pieces
 
 
-def read_lines(piece: Piece) -> Iterator[tuple[int, str | Malformed]]:
-    """The lines that start within a piece, numbered from 1, without their ends or a byte-order mark.
-
-    Only LF and CRLF end a line: splitting at U+2028 or a form feed would misalign a parallel corpus.
-    """
-    position = max(piece.start - 1, 0)
+def _batches(piece: Piece) -> Iterator[list[bytes]]:
+    position, number = max(piece.start - 1, 0), 0
     with open_bytes(piece.file, position) as stream:
         if piece.start:
-            position += len(stream.readline(MAX_LINE_BYTES))
-        number = 0
-        while (piece.end is None or position < piece.end) and (raw := stream.readline(MAX_LINE_BYTES)):
-            number += 1
-            if len(raw) == MAX_LINE_BYTES:
-                raise UserError(f"{where(piece, number)}: a line is limited to {MAX_LINE_BYTES >> 20} MiB. Split it.")
-            if b"\r" in raw and not position and not raw.endswith(b"\n") and b"\r" in raw.rstrip(b"\r"):
-                raise UserError(f"{piece.file}: its lines end in CR alone. Save it with LF or CRLF line ends.")
-            position += len(raw)
-            try:
-                # Files joined end to end keep their marks, so one may start any line.
-                yield number, raw.decode().rstrip("\r\n").removeprefix("\ufeff")
-            except UnicodeDecodeError as error:
-                yield number, Malformed(f"byte {raw[error.start]:#04x} is not UTF-8; save the file as UTF-8")
+            position += len(stream.readline(MAX_RECORD_BYTES))
+        while piece.end is None or position < piece.end:
+            chunk = stream.read(min(1 << 16, piece.end - position) if piece.end else 1 << 16)
+            if not chunk:
+                return
+            if not chunk.endswith(b"\n"):
+                chunk += stream.readline(MAX_RECORD_BYTES)
+            for starts, problem in () if position else _NOT_TEXT.items():
+                if chunk.startswith(starts):
+                    raise UserError(f"{piece.file}:1: {problem}.")
+            lines = io.BytesIO(chunk).readlines()
+            number += len(lines)
+            if len(lines[-1]) >= MAX_RECORD_BYTES:
+                raise UserError(
+                    f"{where(piece, number)}: a line is limited to {MAX_RECORD_BYTES >> 20} MiB. Split it with LF."
+                )
+            only_line = not position and len(lines) == 1 and not stream.peek(1)
+            yield chunk.splitlines() if only_line else lines
+            position += len(chunk)
+
+
+def raw_lines(piece: Piece) -> Iterator[bytes]:
+    """The lines that start within a piece, with the LF that ends them.
+
+    CR ends a line only in a file that has no LF before its last byte, and nothing else does: splitting at a stray CR,
+    U+2028 or a form feed would misalign a parallel corpus.
+    """
+    return chain.from_iterable(_batches(piece))
+
+
+def read_lines(piece: Piece) -> Iterator[tuple[int, str | Malformed]]:
+    """A piece's lines, numbered from 1, without their ends or a byte-order mark."""
+    for number, raw in enumerate(raw_lines(piece), 1):
+        try:
+            # Files joined end to end keep their marks, so one may start any line.
+            yield number, raw.decode().rstrip("\r\n").removeprefix("\ufeff")
+        except UnicodeDecodeError as error:
+            yield number, Malformed(f"byte {raw[error.start]:#04x} is not UTF-8; save the file as UTF-8")
 
 
 def where(piece: Piece, line: int) -> str:

@@ -1,6 +1,5 @@
 """Problems in the APPS layout, as folders or tables, and folders of Python files."""
 
-import json
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,9 +7,9 @@ from typing import Any
 
 from rayjobs import storage
 from rayjobs.data.readers.base import Item, Malformed, Piece, Reader, Row, Skipped
-from rayjobs.data.readers.json_lines import is_unicode
+from rayjobs.data.readers.json_lines import is_unicode, load_json
+from rayjobs.data.readers.opening import plain_name, read_whole
 from rayjobs.data.readers.tables import Table, TableSource
-from rayjobs.data.readers.text import open_bytes, plain_name
 from rayjobs.errors import UserError
 
 _FOLDER_FIELDS = {"question.txt": "question", "solutions.json": "solutions", "input_output.json": "input_output"}
@@ -33,8 +32,8 @@ def _json(row: Row, field: str, empty: Any) -> Any:
     value = row.get(field)
     if isinstance(value, str) and value.strip():
         try:
-            value = json.loads(value)
-        except json.JSONDecodeError as error:
+            value = load_json(value)
+        except ValueError as error:
             raise ValueError(f"its '{field}' is not valid JSON ({error})") from None
         if not is_unicode(value):
             raise ValueError(f"a \\u escape in its '{field}' is half of a character")
@@ -70,11 +69,6 @@ def problem_of(row: Row) -> Problem:
     return Problem(_text(row.get("question") or ""), solutions, list(examples.items()))
 
 
-def _bytes(file: str) -> bytes:
-    with open_bytes(file) as stream:
-        return stream.read()
-
-
 class Problems(Reader):
     """Rows of `question`, `solutions` and `input_output`: a table's, or one per folder that holds those files."""
 
@@ -100,13 +94,13 @@ class Problems(Reader):
         ]
 
     def read(self, piece: Piece) -> Iterator[Item]:
-        if piece.file in self.table.files:
+        if piece.file in self.table.formats:
             yield from self.table.read(piece)
             return
         row = {}
         for file in (piece.file, *piece.others):
             try:
-                row[_FOLDER_FIELDS[plain_name(file)]] = _bytes(file).decode("utf-8-sig")
+                row[_FOLDER_FIELDS[plain_name(file)]] = read_whole(file).decode("utf-8-sig")
             except UnicodeDecodeError:
                 yield 1, Malformed(f"{posixpath.basename(file)} is not UTF-8; save the file as UTF-8")
                 return
@@ -125,7 +119,7 @@ class PythonFiles(Reader):
         from importlib.util import decode_source
 
         try:
-            code = decode_source(_bytes(piece.file))
+            code = decode_source(read_whole(piece.file))
         except (SyntaxError, UnicodeError, LookupError):
             yield 1, Skipped("not in the encoding that it declares, or else UTF-8")
         else:

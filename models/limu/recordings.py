@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
@@ -43,13 +43,15 @@ def _number(cell: Any) -> float:
     """NaN for what is no number. Readings have no thousands, so a comma is a decimal mark."""
     try:
         return float(cell.replace(",", ".").replace("−", "-") if isinstance(cell, str) else cell)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return math.nan
 
 
 def _seconds(cell: Any, unit: str) -> float:
     if math.isfinite(number := _number(cell)):
         return number / PER_SECOND[unit]
+    if isinstance(cell, timedelta):
+        return cell.total_seconds()
     try:
         moment = cell if isinstance(cell, datetime) else datetime.fromisoformat(str(cell).strip())
     except ValueError:
@@ -77,11 +79,14 @@ class Recording:
         values, times, lines = array("d"), array("d"), array("q")
         stretches: dict[int, tuple[str, str]] = {}
         faults: list[Item] = []
-        tags = timed = None
+        tags, timed = None, False
         for line, item in items:
             if isinstance(item, dict):
                 time = item.get("time", item.get("timestamp"))
-                timed = time is not None if timed is None else timed
+                if time is not None and not timed:  # so the samples before this one lack their times
+                    faults += [(earlier, Malformed("it has no time, though later samples do")) for earlier in lines]
+                    del values[:], times[:], lines[:]
+                    stretches, tags, timed = {}, None, True
                 readings = [_number(item[name]) for name in names]
                 seconds = _seconds(time, source.time_unit) if timed else 0.0
                 if math.isfinite(sum(readings) + seconds):

@@ -14,11 +14,17 @@ from rayjobs.settings import Typed, Written
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+MAX_CHARACTERS = 16 << 20
+MAX_EXTENDS = 32
+
+SHORT_FORMS = {"task": "type", "optimizer": "type", "schedule": "type", "init_from": "run"}
+"""`task: lm` stands for `task: {type: lm}`."""
 
 Key = tuple[str | int, ...]
 
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*")
 _NUMBER = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?$")
+_TAGS = re.compile(r"tag:yaml\.org,2002:(str|seq|map|int|float|bool|null)")
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 
 
@@ -79,10 +85,20 @@ class Document:
             raise UserError(f"{file}: a config is a mapping with task, sources and train. `rayjobs init` writes one.")
         document = cls(values, file, parser.origins)
         if (base := values.pop("extends", None)) is not None:
-            base = os.path.normpath(os.path.join(os.path.dirname(file), str(base)))
-            if base in extended or len(extended) > MAX_DEPTH:
-                raise UserError(f"{document.origin(('extends',))}: {base} extends itself.")
+            place = document.origin(("extends",))
+            if not isinstance(base, str) or not base.isprintable():
+                raise UserError(f"{place}: extends takes the name of one file.")
+            base = os.path.normpath(os.path.join(os.path.dirname(file), os.path.expanduser(base)))
+            if base in extended:
+                raise UserError(f"{place}: {base} extends itself.")
+            if len(extended) == MAX_EXTENDS:
+                raise UserError(f"{place}: a chain of extends is limited to {MAX_EXTENDS} files. Merge some.")
+            if not os.path.isfile(base):
+                raise UserError(f"{place}: there is no file {base}. The path is relative to the file that extends it.")
             under = cls.read(base, extended=(*extended, base))
+            for section, short in SHORT_FORMS.items():
+                if isinstance(under.values.get(section), str):
+                    under.values[section] = {short: under.values[section]}
             document = cls(_overlaid(under.values, values), file, under.origins | parser.origins)
         if "sources" in document.values and document.values.get("root") is None:
             document.values["root"] = parser.text(".")
@@ -99,6 +115,8 @@ class Document:
 
     def set(self, dotted: str, value: Any, origin: str) -> None:
         key: list[Any] = dotted.split(".")
+        if len(key) > MAX_DEPTH:
+            raise UserError(f"{origin:.80}: a config is limited to {MAX_DEPTH} levels.")
         if key[:2] == ["search", "space"] and len(key) > 2:
             key[2:] = [".".join(key[2:])]
         elif key == ["init_from"] and value is not None and not isinstance(value, dict):
@@ -106,7 +124,7 @@ class Document:
         holder: Any = self.values
         for depth, part in enumerate(key):
             if isinstance(holder, list):
-                if not part.isdecimal() or int(part) >= len(holder):
+                if part not in map(str, range(len(holder))):
                     raise UserError(f"{origin}: {'.'.join(map(str, key[:depth]))} is a list of {len(holder)} values.")
                 part = key[depth] = int(part)
             elif part not in holder:
@@ -115,8 +133,7 @@ class Document:
             if depth == len(key) - 1:
                 holder[part] = value
             elif not isinstance(holder[part], dict | list):
-                short = "run" if part == "init_from" else "type"
-                holder[part] = {short: holder[part]} if isinstance(holder[part], str) else {}
+                holder[part] = {SHORT_FORMS.get(part, "type"): holder[part]} if isinstance(holder[part], str) else {}
             holder = holder[part]
         self.origins = {at: place for at, place in self.origins.items() if at[: len(key)] != tuple(key)}
         self.origins[tuple(key)] = origin
@@ -143,26 +160,44 @@ class _Parser:
         self.name = name
         self.folder = folder
         self.origins: dict[Key, str] = {}
-        self.built = 0
+        self.built = self.characters = 0
 
     def parse(self, content: bytes | str, key: Key) -> Any:
         try:
-            node = yaml.compose(content, yaml.SafeLoader)
+            node = yaml.compose(content, yaml.BaseLoader)
         except yaml.MarkedYAMLError as error:
             hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
             if isinstance(content, bytes) and "\u00a0".encode() in content:
                 hint += " The file has no-break spaces; replace them with plain ones."
+            if "escape" in str(error.problem):
+                hint += " Put a path with backslashes in single quotes."
             problem = ", ".join(filter(None, [error.context, error.problem]))
             raise UserError(f"{self.at(error.problem_mark)}: not valid YAML: {problem}.{hint}") from None
         except yaml.reader.ReaderError as error:
             line = content[: error.position].count(b"\n") + 1 if isinstance(content, bytes) else 1
             raise UserError(f"{self.name}:{line}: {error.reason}. Save the file as UTF-8.") from None
         except RecursionError:
-            raise UserError(f"{self.name}: values nest deeper than {MAX_DEPTH} levels.") from None
+            raise self.too_large() from None
+        except (ValueError, OverflowError):
+            raise UserError(f"{self.name}: not valid YAML: a \\U escape or a %YAML version is out of range.") from None
         return node and self.build(node, key, 0)
 
     def at(self, mark: yaml.Mark | None) -> str:
         return f"{self.name}:{mark.line + 1}" if mark and self.folder is not None else self.name
+
+    def too_large(self) -> UserError:
+        return UserError(
+            f"{self.name}: a config is limited to {MAX_DEPTH} levels, {MAX_VALUES:,} values and "
+            f"{MAX_CHARACTERS >> 20} MiB of text, counting each use of an alias."
+        )
+
+    def spelling(self, node: yaml.Node) -> str:
+        self.characters += len(node.value)
+        try:
+            # JSON, which is YAML too, escapes an emoji as two halves.
+            return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
+        except UnicodeError:
+            raise UserError(f"{self.at(node.start_mark)}: a \\u escape is half of a character.") from None
 
     def text(self, value: str) -> str:
         if self.folder is None:
@@ -173,18 +208,22 @@ class _Parser:
 
     def build(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self.built += 1
-        if self.built > MAX_VALUES or depth > MAX_DEPTH:
-            raise UserError(f"{self.name}: a config is limited to {MAX_VALUES:,} values and {MAX_DEPTH} levels.")
+        if self.built > MAX_VALUES or self.characters > MAX_CHARACTERS or depth > MAX_DEPTH:
+            raise self.too_large()
+        if not _TAGS.fullmatch(node.tag):
+            raise UserError(f"{self.at(node.start_mark)}: the tag {node.tag} means nothing here. Write the value.")
         if isinstance(node, yaml.ScalarNode):
-            return self.text(node.value) if node.style else _scalar(self.text(node.value))
+            text = self.text(self.spelling(node))
+            return text if node.style else _scalar(text)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(each, (*key, index), depth + 1) for index, each in enumerate(node.value)]
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for name_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
-            name, place = name_node.value, self.at(name_node.start_mark)
-            if not isinstance(name, str):
+            place = self.at(name_node.start_mark)
+            if not isinstance(name_node, yaml.ScalarNode):
                 raise UserError(f"{place}: a key must be a name.")
+            name = self.spelling(name_node)
             if name == "<<":
                 for each in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
                     if not isinstance(each, yaml.MappingNode):

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rayjobs.data.blocks import Notes, good_rows
-from rayjobs.data.readers import tables, text
+from rayjobs.data.readers import parquet, text
 from rayjobs.data.readers.tables import Table, TableSource
 from rayjobs.errors import UserError
 
@@ -142,7 +142,7 @@ def test_what_the_csv_module_writes_is_read_back(read):
 
 def test_large_files_split_into_pieces_that_hold_each_row_once(read, tmp_path, monkeypatch):
     monkeypatch.setattr(text, "PIECE_BYTES", 100)
-    monkeypatch.setattr(tables, "PIECE_BYTES", 100)
+    monkeypatch.setattr(parquet, "PIECE_BYTES", 100)
     rows = [{"text": f"row {i}", "label": str(i)} for i in range(60)]
     pq.write_table(pa.Table.from_pylist([row | {"more": 1} for row in rows]), tmp_path / "a.parquet", row_group_size=7)
     (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"row {i}\t{i}\n" for i in range(60)))

@@ -42,7 +42,8 @@ def test_faults_are_placed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "cause"), [("a", b"one\rtwo\r", "CR alone"), ("a.gz", gzip.compress(CLEAN)[:-9], "cannot read")]
+    ("name", "content", "cause"),
+    [("a", gzip.compress(CLEAN), "it is compressed"), ("a.gz", gzip.compress(CLEAN)[:-9], "cannot read")],
 )
 def test_unreadable_files_name_the_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
@@ -59,7 +60,7 @@ def test_byte_ranges_hold_each_line_once_under_its_own_number(tmp_path, monkeypa
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "MAX_LINE_BYTES", 100)
+    monkeypatch.setattr(text, "MAX_RECORD_BYTES", 100)
     (tmp_path / "a").write_bytes(b"ok\n" + b"x" * 500)
     with pytest.raises(UserError, match="a:2: a line is limited"):
         list(text.read_lines(Piece(str(tmp_path / "a"), 0)))

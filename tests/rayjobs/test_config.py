@@ -82,6 +82,13 @@ search: {{space: {{optimizer.lr: {{loguniform: [1e-5, 1e-2]}}}}}}
         ),
         (MINIMAL.encode() + b"# \xff\n", r":5: .*UTF-8"),
         ("", "a config is a mapping"),
+        (MINIMAL + "root: !include other.yaml", ":5: the tag !include"),
+        (MINIMAL + 'root: "C:\\Users"', ":5: .*single quotes"),
+        (MINIMAL + 'root: "\\ud83d"', ":5: .*half of a character"),
+        (MINIMAL + 'root: "\\UFFFFFFFF"', "out of range"),
+        ("extends: c.yaml", ":1: .*extends itself"),
+        ("extends: [a.yaml, b.yaml]", ":1: .*one file"),
+        ("extends: absent.yaml", ":1: there is no file"),
     ],
 )
 def test_mistakes_get_their_line_and_remedy(load, text, message):
@@ -129,6 +136,22 @@ def test_paths_follow_one_rule(tmp_path, monkeypatch):  # scenario 28
     assert load_config("project/base.yaml", ["root=other"]).main.train == f"{tmp_path}/other/a.txt"
     assert load_config("project/base.yaml", ["root=s3://bucket/x"]).main.train == "s3://bucket/x/a.txt"
     assert str(tmp_path) not in dump_config(config, f"{tmp_path}/runs/one")
+
+
+def test_extending_a_short_form_keeps_its_type(load, tmp_path):
+    (tmp_path / "base.yaml").write_text(MINIMAL + "optimizer: sgd")
+    config = load("extends: base.yaml\ntask: {width: 8}\noptimizer: {lr: !!float 1e-2}")
+    assert (config.task.type, config.task.width, config.optimizer.type, config.optimizer.lr) == ("lm", 8, "sgd", 0.01)
+
+
+def test_chains_of_files_and_dotted_keys_are_limited(load, tmp_path):
+    for number in range(33):
+        (tmp_path / f"{number}.yaml").write_text(f"extends: {number - 1}.yaml" if number else MINIMAL)
+    assert load("extends: 31.yaml").train.steps == 5
+    with pytest.raises(UserError, match="limited to 32 files"):
+        load("extends: 32.yaml")
+    with pytest.raises(UserError, match="limited to 32 levels"):
+        load(MINIMAL, "task" + ".a" * 5000 + "=1")
 
 
 def test_one_length_replaces_the_other(load):
