@@ -1,21 +1,23 @@
 """The records of one worker's lanes, from memory or from blocks fetched ahead of need."""
 
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from rayjobs.data.ordering import Slice
+from rayjobs.data.ordering import Order, Slice, Strand
 from rayjobs.data.planner import Deal, Planner
 from rayjobs.data.records import Records
 from rayjobs.data.store import BlockRef, in_file_order
 
 LEG_BLOCKS = 256
 LEG_STEPS = 5_000
+"""A leg is the strands that are planned and fetched together. It ends at either of these."""
 
 Fetch = Callable[[Sequence[BlockRef]], Iterator[pa.Table]]
 """Yields the given blocks in order, reading ahead if it can."""
@@ -25,6 +27,14 @@ T = TypeVar("T")
 
 def fetch_here(refs: Sequence[BlockRef]) -> Iterator[pa.Table]:
     return map(BlockRef.read, refs)
+
+
+class _Loaded(NamedTuple):
+    """A strand's records and their lengths, and the rows of each of its slices."""
+
+    records: Records
+    lengths: np.ndarray
+    slices: list[np.ndarray]
 
 
 class _Held(Generic[T]):
@@ -44,49 +54,74 @@ class _Held(Generic[T]):
         return self.strands[key]
 
 
+class _Legs:
+    """The strands that some lanes will need, in order. While one leg is used, a thread plans and loads the next."""
+
+    def __init__(self, ahead: Planner, lanes: range, last_step: int, fetch: Fetch) -> None:
+        self.ahead, self.lanes, self.last_step, self.fetch = ahead, lanes, last_step, fetch
+        self._planned = _Held[None]()
+        self._ready = deque[_Loaded]()
+        self._thread = ThreadPoolExecutor(1, "feed")
+        self._coming: Future[deque[_Loaded]] | None = None
+        self._closed = False
+
+    def take(self) -> _Loaded:
+        if not self._ready:
+            # The first step waits for the first leg, so that one is short.
+            self._ready = self._coming.result() if self._coming else self._load(LEG_BLOCKS // 4, LEG_STEPS // 4)
+            self._coming = self._thread.submit(self._load, LEG_BLOCKS, LEG_STEPS)
+        return self._ready.popleft()
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.shutdown()
+
+    def _plan(self, blocks: int, steps: int) -> list[tuple[Order, Strand]]:
+        """The next leg, which is empty only at the end of the run."""
+        leg: list[tuple[Order, Strand]] = []
+        while self.ahead.position.step < self.last_step and blocks > 0 and (steps > 0 or not leg) and not self._closed:
+            steps, known = steps - 1, len(leg)
+            for source, part in self.ahead.next_step()[self.lanes.start : self.lanes.stop]:
+                if part and part.strand:
+                    self._planned.get(source, part, partial(leg.append, (self.ahead.orders[source], part.strand)))
+            blocks -= sum(len(strand.blocks) for _, strand in leg[known:])
+        return leg
+
+    def _load(self, blocks: int, steps: int) -> deque[_Loaded]:
+        leg, loaded = self._plan(blocks, steps), deque[_Loaded]()
+        refs = [order.store.block(block) for order, strand in leg for block in strand.blocks]
+        arriving = zip(refs, self.fetch(refs) if refs else (), strict=True)
+        for order, strand in leg:
+            if self._closed:
+                return loaded
+            records, lengths = in_file_order(islice(arriving, len(strand.blocks)))
+            loaded.append(_Loaded(records, lengths, order.cut_strand(strand, lengths)))
+        next(arriving, None)  # lets the fetch end
+        return loaded
+
+
 class Feed:
     """Serves the deals of `lanes`, in the planner's order, from the planner's position on."""
 
     def __init__(self, planner: Planner, lanes: range, last_step: int, fetch: Fetch) -> None:
         self.orders = planner.orders
-        self.held = _Held[tuple[Records, np.ndarray, list[np.ndarray]]]()
+        self.held = _Held[_Loaded]()
         self.served = Counter[str]()
         """The `examples` and `tokens` served since it was last cleared."""
-        self._arriving = self._stream(planner.fork(), lanes, last_step, fetch)
+        self._legs = _Legs(planner.fork(), lanes, last_step, fetch)
 
     def records(self, deal: Deal) -> Records | None:
-        order, part = self.orders[deal.source], deal.slice
+        source, part = deal
         if part is None:
             return None
-        if strand := part.strand:
-
-            def load() -> tuple[Records, np.ndarray, list[np.ndarray]]:
-                records, lengths = in_file_order(islice(self._arriving, len(strand.blocks)))
-                return records, lengths, order.cut_strand(strand, lengths)
-
-            records, lengths, slices = self.held.get(deal.source, part, load)
+        if part.strand:
+            records, lengths, slices = self.held.get(source, part, self._legs.take)
             rows = slices[part.turn]
         else:
             assert part.rows is not None
-            (records, lengths), rows = order.whole, part.rows
+            (records, lengths), rows = self.orders[source].whole, part.rows
         self.served.update(examples=len(rows), tokens=int(lengths[rows].sum()))
         return records.take(rows) if len(rows) else None
 
     def close(self) -> None:
-        self._arriving.close()
-
-    def _stream(
-        self, ahead: Planner, lanes: range, last_step: int, fetch: Fetch
-    ) -> Generator[tuple[BlockRef, pa.Table], None, None]:
-        """Blocks in the order in which `records` needs them, planned and fetched a leg at a time."""
-        held = _Held[None]()
-        while ahead.position.step < last_step:
-            refs: list[BlockRef] = []
-            leg_end = min(ahead.position.step + LEG_STEPS, last_step)
-            while ahead.position.step < leg_end and len(refs) < LEG_BLOCKS:
-                for source, part in ahead.next_step()[lanes.start : lanes.stop]:
-                    if part and part.strand:
-                        blocks = map(self.orders[source].store.block, part.strand.blocks)
-                        held.get(source, part, partial(refs.extend, blocks))
-            if refs:
-                yield from zip(refs, fetch(refs), strict=True)
+        self._legs.close()

@@ -18,8 +18,9 @@ from rayjobs.data.store import Store, load_whole
 
 STRAND_BLOCKS = 16
 SORT_BATCHES = 100
-PADDING = 1.03
-"""What a strand's token batches are expected to lose to padding."""
+SPARE = 1.03
+"""A strand gets this many token batches for each that it is expected to fill."""
+TRIAL_RECORDS = 1 << 16
 
 
 class Cursor(NamedTuple):
@@ -47,6 +48,10 @@ class Slice(NamedTuple):
     strand: Strand | None = None
     turn: int = 0
     pool: tuple[int, int] = (0, 0)
+
+    @property
+    def empty(self) -> bool:
+        return self.rows is not None and not len(self.rows)
 
 
 @dataclass(frozen=True)
@@ -77,8 +82,8 @@ class Order:
             # Half the bound, since a step may span two pools.
             fitting = int(memory_bytes / 2 / (store.bytes / store.blocks) / self.strands)
             self.pools = -(-store.blocks // (min(max(fitting, 1), STRAND_BLOCKS) * self.strands))
-        # A streamed source keeps a few, since the feed looks ahead.
-        self.pool = lru_cache(4)(self._streamed_pool) if self.streamed else lru_cache(1)(self._whole_pool)
+        # More than one, since the feed looks ahead.
+        self.pool = lru_cache(4)(self._streamed_pool) if self.streamed else lru_cache(2)(self._whole_pool)
         self._block_order = lru_cache(2)(lambda passes: permutation(key_of(key, "blocks", passes), store.blocks))
 
     @cached_property
@@ -92,7 +97,7 @@ class Order:
         pool = self.pool(passes, index)
         slices: list[Slice] = []
         # Empty slices fill out a short step. They are dealt, but never start a step.
-        while len(slices) < lanes or (not self.streamed and not len(pool[at].rows)):  # type: ignore[arg-type]
+        while len(slices) < lanes or pool[at].empty:
             slices.append(pool[at])
             at += 1
             if at == len(pool):
@@ -102,9 +107,8 @@ class Order:
                     break
                 pool = self.pool(passes, index)
         # By strand, so that each stays with the same lanes, and so with the same workers.
-        return sorted(slices[:lanes], key=lambda each: each.strand.number if each.strand else 0), Cursor(
-            passes, index, at
-        )
+        dealt = sorted(slices[:lanes], key=lambda each: each.strand.number if each.strand else 0)
+        return dealt, Cursor(passes, index, at)
 
     def epochs(self, cursor: Cursor) -> float:
         """How many passes lie before a cursor."""
@@ -124,11 +128,20 @@ class Order:
         for number, own in enumerate(np.array_split(blocks, min(self.strands, len(blocks)))):
             records, tokens = self.store.sizes(own)
             size = max((self.batch.size + lanes - 1 - number) // lanes, 1)
-            slices = math.ceil(records / size if self.batch.unit == "examples" else tokens * PADDING / size)
+            slices = math.ceil(records / size if self.batch.unit == "examples" else tokens * self._padding / size)
             key = key_of(self.key, passes, index, number)
             strands.append(Strand(key, number, tuple(own.tolist()), min(max(slices, 1), records), size))
         turns = range(max(strand.slices for strand in strands))
         return [Slice(None, each, turn, (passes, index)) for turn in turns for each in strands if turn < each.slices]
+
+    @cached_property
+    def _padding(self) -> float:
+        """The room in token batches that a token takes, found by cutting a strand of likely lengths."""
+        records = min(-(-self.store.records // (self.pools * self.strands)), TRIAL_RECORDS)
+        lengths, size = self.store.likely_lengths(records), max(self.batch.size // self.batch.lanes, 1)
+        batches = len(self._batches(lengths, size, 0)[1]) - 1
+        # The last batch counts as half full, since each strand's count is rounded up.
+        return SPARE * (batches - 0.5) * size / max(int(lengths.sum()), 1)
 
     def cut_strand(self, strand: Strand, lengths: np.ndarray) -> list[np.ndarray]:
         """The rows of each of a strand's slices, once its blocks are at hand."""

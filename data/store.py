@@ -1,7 +1,7 @@
 """Prepared records: Arrow shards of small blocks, and the manifest that lists them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -17,6 +17,7 @@ from rayjobs.data.records import Records, is_list
 SHARD_BYTES = 32 << 20
 NUMBER, LENGTH = "#number", "#length"
 MANIFEST = "manifest.json"
+SHARDS_SAMPLED = 64
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Shard:
     bytes: int
     digest: str
     """Of the records' values, whichever version of Arrow wrote them."""
+    lengths: Sequence[Sequence[int]] = field(compare=False)
+    """A histogram of the records' lengths, eight bins to a doubling: each bin's mean, and then each bin's count."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,14 @@ class Store:
             records, tokens = records + count, tokens + count * shard.tokens / shard.records
         return records, tokens
 
+    def likely_lengths(self, count: int) -> np.ndarray:
+        """Lengths that are distributed about as the records' are, from the manifest alone."""
+        some = self.shards[:: -(-len(self.shards) // SHARDS_SAMPLED)]
+        lengths, counts = np.hstack([shard.lengths for shard in some])
+        order = np.argsort(lengths, kind="stable")
+        ranks = (np.arange(count) + 0.5) * counts.sum() / count
+        return lengths[order][np.searchsorted(counts[order].cumsum(), ranks)]
+
     def block(self, number: int) -> BlockRef:
         shard = int(np.searchsorted(self._starts[:, 0], number, side="right")) - 1
         first_block, first_record = self._starts[shard].tolist()
@@ -168,7 +179,16 @@ def _write_shard(parts: list[tuple[Records, np.ndarray]], folder: str, file: str
         writer.write_table(table, max_chunksize=block_records)
     content = sink.getvalue()
     storage.write(f"{folder}/{file}", content, durable=True)
-    return Shard(file, len(lengths), int(lengths.sum()), block_records, content.size, digest.hexdigest())
+    size = content.size
+    return Shard(file, len(lengths), int(lengths.sum()), block_records, size, digest.hexdigest(), _histogram(lengths))
+
+
+def _histogram(lengths: np.ndarray) -> list[list[int]]:
+    fraction, exponent = np.frexp(lengths)  # exact on every machine, which a logarithm is not
+    bins = exponent * 8 + (fraction * 16).astype(int)
+    counts, totals = np.bincount(bins), np.bincount(bins, lengths)
+    means = totals[counts > 0] / counts[counts > 0]
+    return [means.round().astype(int).tolist(), counts[counts > 0].tolist()]
 
 
 def _digest(column: pa.Array, digest: Any) -> None:

@@ -1,14 +1,18 @@
 """Promise 3: a pass holds every record once. And the mix is exact."""
 
 import json
+import threading
 from collections import Counter
+from contextlib import closing
 from dataclasses import asdict
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rayjobs.data import feed as feeding
 from rayjobs.data.batching import cut
 from rayjobs.data.curves import Linear, Stages, Triangle
 from rayjobs.data.feed import Feed, fetch_here
@@ -17,6 +21,12 @@ from rayjobs.data.planner import Planner, Position
 from rayjobs.data.records import Records, ragged
 from rayjobs.data.sources import Batch
 from rayjobs.data.store import Store, write_shards
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_legs():
+    with patch.object(feeding, "LEG_BLOCKS", 8):
+        yield
 
 
 def store_of(folder, lengths, block_bytes=200):
@@ -146,3 +156,74 @@ def test_a_worker_fetches_only_its_share_of_a_streamed_source(tmp_path, workers)
             feed.records(deal)
         assert sum(records.table.nbytes for records, _, _ in feed.held.strands.values()) <= store.bytes / 2
     assert 0.5 * store.blocks / workers <= len(fetched) <= 2 * store.blocks / workers
+
+
+@pytest.mark.parametrize("sort", [True, False])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.integers(8, 129, 8000),
+        lambda rng: np.minimum(rng.lognormal(3, 1.5, 8000).astype(int) + 1, 1000),
+        lambda rng: np.where(rng.random(40_000) < 0.004, 500, 10),
+        lambda rng: np.full(500, 600),
+    ],
+    ids=["even", "long tail", "outliers", "over half a batch"],
+)
+def test_streamed_token_batches_keep_near_their_size(tmp_path, draw, sort):
+    store = store_of(tmp_path, draw(np.random.default_rng(0)), block_bytes=64 << 10)
+    steps = [
+        planner_of({"a": store}, [1], Batch(size=1024, unit="tokens", sort=sort), memory).steps_for(1)
+        for memory in (store.bytes - 1, store.bytes)
+    ]
+    planner = planner_of({"a": store}, [1], Batch(size=1024, unit="tokens", sort=sort), store.bytes - 1)
+    with closing(Feed(planner, range(1), steps[0], fetch_here)) as feed:
+        assert max(feed.records(*planner.next_step()).padded("tokens").size for _ in range(steps[0])) <= 1024 * 1.1
+    assert steps[0] <= steps[1] * 1.1
+
+
+@pytest.fixture
+def streamed(tmp_path):
+    store = store_of(tmp_path, [4] * 400)
+    return planner_of({"a": store}, [1], Batch(size=4), memory=store.bytes / 20)
+
+
+def test_the_next_leg_is_fetched_before_it_is_needed_and_no_more(streamed):
+    legs, second = [], threading.Event()
+
+    def fetch(refs):
+        legs.append(refs)
+        if len(legs) == 2:
+            second.set()
+        return fetch_here(refs)
+
+    with closing(Feed(streamed, range(1), 10**9, fetch)) as feed:
+        feed.records(*streamed.next_step())
+        assert second.wait(30)
+    assert len(legs) == 2
+
+
+def test_a_failed_fetch_reaches_the_step_that_needs_it(streamed):
+    arrived = []
+
+    def fetch(refs):
+        if arrived:
+            raise OSError("the bucket is gone")
+        arrived.extend(ref.read() for ref in refs)
+        return iter(arrived)
+
+    with closing(Feed(streamed, range(1), 10**9, fetch)) as feed, pytest.raises(OSError, match="bucket is gone"):
+        for _ in range(100):
+            feed.records(*streamed.next_step())
+    assert feed.served["examples"] == sum(map(len, arrived))
+
+
+def test_a_source_that_starts_legs_later_is_found(streamed, monkeypatch):
+    monkeypatch.setattr(feeding, "LEG_STEPS", 8)
+    ratios = [Stages(shape="stages", values=values, lengths=[50, 5], repeat=True) for values in ([1, 0], [0, 1])]
+    stores = counted(10) | {"a": streamed.orders["a"].store}
+    planner = planner_of(stores, ratios, Batch(size=4), memory=stores["a"].bytes / 20)
+    with closing(Feed(planner, range(1), 220, fetch_here)) as feed:
+        served = [(deal.source, feed.records(deal)) for _ in range(220) for deal in planner.next_step()]
+    batches = [records for source, records in served if source == "a"]
+    assert len(batches) == 20
+    assert all((records.padded("tokens")[:, 0] == records.numbers).all() for records in batches)
