@@ -11,7 +11,7 @@ from rayjobs.data.sources import Source, Split
 from rayjobs.errors import UserError
 
 BLOCK_ROWS = 8192
-BLOCK_CHARACTERS = 4 << 20
+BLOCK_BYTES = 4 << 20
 EXAMPLES = 5
 
 SourceT = TypeVar("SourceT", bound=Source)
@@ -45,6 +45,8 @@ class Block(Generic[SourceT]):
     lines: list[int] = field(default_factory=list)
     piece: Piece = field(default_factory=lambda: Piece("records", 0))
     notes: Notes = field(default_factory=Notes)
+    size: int = 0
+    """The characters of its strings and the bytes of its arrays."""
 
     def __post_init__(self) -> None:
         self.lines = self.lines or list(range(1, len(self.rows) + 1))
@@ -84,16 +86,21 @@ def good_rows(items: Iterable[Item], piece: Piece, source: Source, notes: Notes)
 
 
 def in_blocks(
-    rows: Iterable[tuple[int, Row]], piece: Piece, source: SourceT, split: Split, notes: Notes
+    rows: Iterable[tuple[int, Row]],
+    piece: Piece,
+    source: SourceT,
+    split: Split,
+    notes: Notes,
+    most_bytes: float = BLOCK_BYTES,
 ) -> Iterator[Block[SourceT]]:
-    block, characters = Block(source, split, [], [], piece, notes), 0
+    block = Block(source, split, [], [], piece, notes)
     for line, row in rows:
         block.rows.append(row)
         block.lines.append(line)
         for value in row.values():
-            characters += len(value) if isinstance(value, str) else getattr(value, "nbytes", 0)
-        if len(block.rows) == BLOCK_ROWS or characters >= BLOCK_CHARACTERS:
+            block.size += len(value) if isinstance(value, str) else getattr(value, "nbytes", 0)
+        if len(block.rows) == BLOCK_ROWS or block.size >= most_bytes:
             yield block
-            block, characters = Block(source, split, [], [], piece, notes), 0
+            block = Block(source, split, [], [], piece, notes)
     if block.rows:
         yield block

@@ -1,6 +1,7 @@
 """Word vocabularies, and tokenisers from Hugging Face."""
 
 import os
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 SPECIALS = ("<pad>", "<unk>", "<bos>", "<eos>")
 PAD, UNK, BOS, EOS = range(len(SPECIALS))
+TEXTS_AT_ONCE = 512
+"""A tokeniser's results take a hundred bytes a token, and it is quicker while they stay in the processor's cache."""
 
 
 class VocabSettings(Settings):
@@ -102,5 +105,9 @@ def load_tokenizer(name: str) -> "Tokenizer":
 
 def encode_texts(tokenizer: "Tokenizer", texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """All ids end to end with no markers added, and how many each text has."""
-    ids = [each.ids for each in tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
-    return np.fromiter(chain.from_iterable(ids), np.int32), np.fromiter(map(len, ids), np.int64, len(ids))
+    ids, lengths = array("I"), []
+    for start in range(0, len(texts), TEXTS_AT_ONCE):
+        for each in tokenizer.encode_batch_fast(list(texts[start : start + TEXTS_AT_ONCE]), add_special_tokens=False):
+            ids.fromlist(each.ids)
+            lengths.append(len(each))
+    return np.array(ids, np.int32), np.array(lengths, np.int64)

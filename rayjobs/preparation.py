@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from rayjobs.config.loading import flattened
 from rayjobs.config.schema import Config
 from rayjobs.data.blocks import Notes
 from rayjobs.data.files import Files
-from rayjobs.data.portions import Mapper, Portion, portions
+from rayjobs.data.portions import Mapper, Portion, portions, sampled
 from rayjobs.data.readers.base import Piece, Reader
 from rayjobs.data.readers.text import where
 from rayjobs.data.records import Records
@@ -109,15 +110,21 @@ class Preparation:
         try:
             fitted = storage.read_json(path)["state"]
         except (FileNotFoundError, ValueError):
-            counts: dict[str, Counter[Any]] = {name: Counter() for name in self.config.sources}
-            work = [(name, portion) for name in counts for portion in self._portions(name, "train")]
-            for (name, _), found in zip(work, self.mapper(partial(_survey, self.config), work), strict=True):
-                counts[name].update(found)
             # Through JSON, so that a fresh state and a stored one are alike.
-            fitted = json.loads(json.dumps(self.task.fit(counts)))
+            fitted = json.loads(json.dumps(self.task.fit(self._surveys())))
             self._mark_cache()
             storage.write_json(path, {"state": fitted})
         return fitted if parent is None else self.task.inherit(fitted, parent)
+
+    def _surveys(self) -> dict[str, Counter[Any]]:
+        counts: dict[str, Counter[Any]] = {name: Counter() for name in self.config.sources}
+        if megabytes := getattr(self.task, "survey_mb", None):
+            work = [(name, sampled(self._portions(name, "train"), megabytes * 2**20)) for name in counts]
+        else:
+            work = [(name, [portion]) for name in counts for portion in self._portions(name, "train")]
+        for (name, _), found in zip(work, self.mapper(partial(_survey, self.config), work), strict=True):
+            counts[name].update(found)
+        return counts
 
     def stores(self, split: Split, state: dict[str, Any]) -> dict[str, Store]:
         """The encoded records of each source that has this split."""
@@ -175,10 +182,10 @@ def describe_note(note: dict[str, Any]) -> str:
     return f"{note['count']:,} {note['kind']}, {note['reason']} ({', '.join(note['places'])}{more})"
 
 
-def _survey(config: Config, work: tuple[str, Portion]) -> Counter[Any]:
-    name, portion = work
+def _survey(config: Config, work: tuple[str, list[Portion]]) -> Counter[Any]:
+    name, parts = work
     task, counts = workloads.make_task(config), Counter[Any]()
-    for block in portion.blocks(config.sources[name], "train", Notes()):
+    for block in chain.from_iterable(part.blocks(config.sources[name], "train", Notes()) for part in parts):
         if (found := task.survey(block)) is None:
             break
         counts.update(found)

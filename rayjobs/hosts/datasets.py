@@ -1,8 +1,11 @@
 """The two Ray Data jobs: preparing records, and streaming blocks to a worker."""
 
+import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
+from unittest.mock import patch
 
 import pyarrow as pa
 import ray
@@ -15,6 +18,12 @@ BLOCKS_PER_TASK = 16
 UNRESERVED_TASKS = 2
 
 
+@lru_cache(1)
+def _unpacked(work: "ray.ObjectRef[Any]") -> Any:
+    """Once per process, not per item: the items of a large corpus share a reader that lists all its files."""
+    return ray.get(work)
+
+
 def map_on_ray(
     function: Callable[[Any], Any], items: Sequence[Any], *, reserve_cpus: bool, **options: Any
 ) -> Iterator[Any]:
@@ -24,8 +33,10 @@ def map_on_ray(
     def apply(row: dict[str, Any]) -> dict[str, bytes]:
         # Errors travel as values, so that Ray neither wraps nor logs them.
         try:
-            function, items = ray.get(work)
-            result = function(items[row["item"]])
+            function, items = _unpacked(work)
+            # A task has one core, and `tokenizers` would start a thread for each core of the node.
+            with patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):
+                result = function(items[row["item"]])
         except (UserError, RunFailed) as error:
             result = error
         except OSError as error:

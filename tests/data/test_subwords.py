@@ -7,7 +7,7 @@ from tokenizers.trainers import BpeTrainer
 
 from rayjobs.data import subwords
 from rayjobs.data.subwords import Subwords, SubwordSettings
-from rayjobs.data.vocabulary import SPECIALS, UNK, count_words
+from rayjobs.data.vocabulary import SPECIALS, TEXTS_AT_ONCE, UNK, count_words
 
 TEXTS = [
     'Ein Mädchen sagt: „Hallo, Welt!“ (zweimal) - und geht\'s "gut"?',
@@ -57,3 +57,12 @@ def test_case_folding_and_unseen_characters():
     vocabulary = fit(["Hello hello"], lower=True)
     assert vocabulary.decode(vocabulary.encode(["HELLO"])[0].tolist()) == "hello"
     assert vocabulary.encode(["hello?"])[0].tolist()[1:] == [UNK]
+
+
+@pytest.mark.parametrize("count", [0, 2 * TEXTS_AT_ONCE + 1])
+def test_many_texts_are_encoded_as_each_is_alone(count):
+    vocabulary, texts = fit(TIED), random.Random(0).choices([*TIED, ""], k=count)
+    alone = [vocabulary.tokenizer.encode(text).ids for text in texts]
+    ids, lengths = vocabulary.encode(texts)
+    assert ids.tolist() == [each for some in alone for each in some]
+    assert lengths.tolist() == list(map(len, alone))

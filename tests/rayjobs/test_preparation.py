@@ -1,15 +1,17 @@
 import os
 import shutil
+from collections import Counter
 
 import pytest
 
-from rayjobs import preparation, starting
+from rayjobs import preparation, starting, workloads
 from rayjobs.config.loading import load_config
 from rayjobs.data import portions
 from rayjobs.data.readers import text
 from rayjobs.data.store import load_whole
 from rayjobs.errors import UserError
 from tests.support import TOY, numbered, toy_config, write_lines
+from tests.toy import Toy
 
 
 def prepared(config, overrides=(), mapper=map):
@@ -46,6 +48,32 @@ def test_the_vocabulary_never_sees_held_out_records(tmp_path):
     config = load_config({"task": "lm", "sources": {"a": {"train": lines, "holdout": 5}}, "train": {"steps": 1}})
     state, _, _ = starting.prepare(preparation.Preparation(config, str(tmp_path / "cache")), map)
     assert len(state["vocabulary"]["words"]) == 4 + 15
+
+
+@pytest.mark.parametrize("holdout", [None, 0.5])
+def test_a_sampled_survey_is_bounded_and_spread_over_the_files(tmp_path, monkeypatch, holdout):
+    for module in (text, portions):
+        monkeypatch.setattr(module, "PIECE_BYTES", 1000)
+
+    class Sampling(Toy):
+        survey_mb = 2000 / 2**20
+
+        def survey(self, block):
+            return Counter(row["text"] for row in block.rows)
+
+        def fit(self, counts):
+            return {name: [int(line) for line in found.elements()] for name, found in counts.items()}
+
+    sources = {
+        name: {"train": write_lines(tmp_path / f"{name}.txt", [f"{n:05d}" for n in range(count)]), "holdout": holdout}
+        for name, count in (("large", 20_000), ("small", 300))
+    }
+    config = load_config({"task": {"type": workloads.register(Sampling)}, "sources": sources, "train": {"steps": 1}})
+    state, again = (preparation.Preparation(config, str(tmp_path / cache)).fit() for cache in "ab")
+    assert state == again
+    assert len(set(state["small"])) == (150 if holdout else 300)
+    assert 400 <= len(set(state["large"])) == len(state["large"]) <= 400 + portions.SAMPLE_SPOTS
+    assert {number // 1000 for number in state["large"]} == set(range(20))
 
 
 def test_the_cache_follows_content_settings_and_code(tmp_path):
