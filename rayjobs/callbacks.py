@@ -1,13 +1,15 @@
 """Callbacks: a user's code that follows runs as they go. They run in the command's own process, never on a worker."""
 
+import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from rayjobs import runs, storage
-from rayjobs.errors import users_traceback
+from rayjobs import checkpoints, runs, storage
+from rayjobs.errors import UserError
+from rayjobs.tracking.follower import Follower
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Run:
     """A run, or one trial of a sweep."""
 
     id: str
-    """32 hexadecimal digits, the same after every restart."""
+    """32 hexadecimal digits, the same after every restart. A fork has its own."""
     name: str
     folder: str
     settings: dict[str, Any]
@@ -33,75 +35,100 @@ class Run:
 class Callback:
     """Subclass this. In a sweep, one callback follows several runs at once."""
 
+    background: ClassVar[bool] = False
+    """Be called in a thread of its own, so that training never waits. It must then leave the global random generators
+    alone, which a run in this process draws from."""
+
     def start(self, run: Run) -> int | None:
-        """A run starts or resumes. Return the last step that you hold, to be given every logged step after it."""
+        """A run starts or resumes. Return the last step that you hold, or -1, to get every logged step after it."""
         return None
 
     def log(self, run: Run, line: dict[str, Any]) -> None:
         """A line of `metrics.jsonl`. Steps only rise, also where lost workers make the run repeat some."""
 
+    def log_many(self, run: Run, lines: list[dict[str, Any]]) -> None:
+        """The lines since the last call. Override this instead of `log` to send them together."""
+        for line in lines:
+            self.log(run, line)
+
     def end(self, run: Run, summary: dict[str, Any]) -> None:
         """The run has ended or stopped, and this is its `summary.json`."""
 
+    def end_sweep(self, sweep: Sweep, summary: dict[str, Any]) -> None:
+        """The sweep has ended or stopped, after its trials."""
+
+
+def _id_of(experiment: dict[str, Any]) -> str:
+    """A folder that has no checkpoint yet may start again as another experiment, and that is another run."""
+    identity = json.dumps([experiment.get(key) for key in ("id", "settings", "data")], sort_keys=True)
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+def _run_in(folder: str, sweep: Sweep | None) -> Run:
+    experiment, name = runs.read_experiment(folder) or {}, folder.rpartition("/")[2]
+    return Run(_id_of(experiment), f"{sweep.name}/{name}" if sweep else name, folder, experiment["settings"], sweep)
+
+
+def _last_summary(folder: str) -> dict[str, Any]:
+    summary = runs.read_summary(folder)
+    return summary | {"status": "stopped"} if summary.get("status", "running") == "running" else summary
+
 
 class Callbacks:
-    """One that raises is reported and dropped for that run, since a tracker's outage must cost no training."""
+    """Tells a command's callbacks about its runs."""
 
     def __init__(self, callbacks: Sequence[Callback], say: Callable[[str], None]) -> None:
-        self.callbacks = callbacks
-        self.say = say
-        self._open: dict[str, tuple[Run, dict[int, int]]] = {}
-        """By folder: the run, and the last step that each of its callbacks has had."""
-        self._said: set[str] = set()
+        for each in callbacks:
+            if not isinstance(each, Callback):
+                raise UserError(f"callbacks: give instances of rayjobs.Callback's subclasses, not {each!r}.")
+        self._followers = [Follower(callback, say) for callback in callbacks]
+        self._open: dict[str, Run] = {}
+        self._ended: set[str] = set()
+        self._sweep: Sweep | None = None
+
+    def start_sweep(self, folder: str) -> None:
+        if self._followers and not self._sweep:
+            self._sweep = Sweep(_id_of(runs.read_experiment(folder) or {}), folder.rpartition("/")[2], folder)
 
     def start(self, folder: str, sweep: str | None = None) -> None:
-        if not self.callbacks or folder in self._open:
+        if not self._followers or folder in self._open:
             return
-        experiment, name = runs.read_experiment(folder) or {}, folder.rpartition("/")[2]
-        group = Sweep((runs.read_experiment(sweep) or {})["id"], sweep.rpartition("/")[2], sweep) if sweep else None
-        run = Run(experiment["id"], f"{group.name}/{name}" if group else name, folder, experiment["settings"], group)
-        reached = dict.fromkeys(range(len(self.callbacks)), runs.read_summary(folder)["step"] or -1)
-        self._open[folder] = run, reached
-        for index in list(reached):
-            if (held := self._call(folder, index, "start")) is not None:
-                reached[index] = held
-        self._catch_up(folder)
-
-    def _catch_up(self, folder: str) -> None:
-        """A kill can come between a line's being written and its being heard."""
-        step = runs.read_summary(folder).get("step", 0)
-        if min(self._open[folder][1].values(), default=step) < step:
-            with suppress(FileNotFoundError):
-                lines = map(json.loads, storage.read(f"{folder}/{runs.METRICS}").split(b"\n")[:-1])
-                self.log(folder, [line for line in lines if line["step"] <= step])
+        if sweep:
+            self.start_sweep(sweep)
+        run = self._open[folder] = _run_in(folder, self._sweep)
+        saved = max(checkpoints.published(folder), default=-1)
+        for follower in self._followers:
+            follower.start(run, saved)
 
     def log(self, folder: str, lines: Sequence[dict[str, Any]]) -> None:
-        reached = self._open[folder][1] if folder in self._open else {}
-        for line in lines:
-            for index in [index for index, step in reached.items() if step < line["step"]]:
-                reached[index] = line["step"]
-                self._call(folder, index, "log", dict(line))
+        if lines and folder in self._open:
+            for follower in self._followers:
+                follower.log(self._open[folder], lines)
 
     def end(self, folder: str) -> None:
-        if folder in self._open:
+        if run := self._open.pop(folder, None):
+            self._ended.add(folder)
             with suppress(OSError):  # the storage may be what ended the run
-                self._catch_up(folder)
-                for index in list(self._open[folder][1]):
-                    self._call(folder, index, "end", runs.read_summary(folder))
-            del self._open[folder]
+                summary = _last_summary(folder)
+                for follower in self._followers:
+                    follower.end(run, summary)
 
     def close(self) -> None:
         for folder in list(self._open):
             self.end(folder)
+        if self._sweep:
+            with suppress(OSError):
+                self._end_sweep(self._sweep)
+        for follower in self._followers:
+            follower.close()
 
-    def _call(self, folder: str, index: int, method: str, *arguments: Any) -> Any:
-        (run, reached), callback = self._open[folder], self.callbacks[index]
-        try:
-            return getattr(callback, method)(run, *arguments)
-        except Exception as error:
-            del reached[index]
-            name = f"{type(callback).__name__}.{method}"
-            details = "" if name in self._said else f"\n{users_traceback(error)}"
-            self._said.add(name)
-            self.say(f"{name} failed, so {run.name} goes on without that callback{details}")
-            return None
+    def _end_sweep(self, sweep: Sweep) -> None:
+        """An ended trial never starts again, so this is the time for any whose end a kill or an outage kept back."""
+        trials = [f"{sweep.folder}/trials/{name}" for name in sorted(storage.listing(f"{sweep.folder}/trials"))]
+        for follower in self._followers:
+            for folder in trials:
+                if folder not in self._ended and follower.is_owed(folder):
+                    run, summary = _run_in(folder, sweep), _last_summary(folder)
+                    follower.start(run, summary.get("step", -1))
+                    follower.end(run, summary)
+            follower.end_sweep(sweep, _last_summary(sweep.folder))

@@ -4,10 +4,11 @@ import hashlib
 import importlib
 import os
 import sys
+import traceback
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rayjobs import uploads
 from rayjobs.data.sources import Source
@@ -17,6 +18,8 @@ from rayjobs.settings import Settings
 if TYPE_CHECKING:
     from rayjobs.config.schema import Config
     from rayjobs.task import Task
+
+T = TypeVar("T")
 
 PACKAGE = Path(__file__).parent
 _given: dict[str, type["Task[Any, Any]"]] = {}
@@ -29,6 +32,10 @@ def built_in() -> list[str]:
 
 def register(task: type["Task[Any, Any]"]) -> str:
     """A name for a class that has no file to be loaded from, such as a notebook's."""
+    from rayjobs.task import Task
+
+    if not issubclass(task, Task):
+        raise UserError(f"task: {task.__name__} is not a task. Subclass rayjobs.Supervised or rayjobs.Task.")
     name = f"{task.__module__}:{task.__qualname__}"
     _given[name] = task
     return name
@@ -44,9 +51,7 @@ def _import_file(file: str) -> Any:
     except OSError as error:
         if uploads.is_uploaded(file) and file in _files:  # another node of this machine may be unpacking it anew
             return _files[file]
-        raise UserError(
-            f"cannot read the task file {file}: {error.strerror}. Its path is relative to the config."
-        ) from None
+        raise UserError(f"cannot read the file {file}: {error.strerror}. Its path is relative to the config.") from None
     # Named by content, so it shadows no other module and an edited file is loaded again.
     name = f"rayjobs_task_{hashlib.sha256(file.encode() + source).hexdigest()[:16]}"
     if name not in sys.modules:
@@ -56,18 +61,34 @@ def _import_file(file: str) -> Any:
         module.__file__ = file
         try:
             exec(compile(source, file, "exec"), module.__dict__)
-        except BaseException:
+        except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, Exception):
+                raise UserError(_import_fault(file, error)) from error
             raise
     _files[file] = sys.modules[name]
     return _files[file]
 
 
-def task_class(name: str) -> type["Task[Any, Any]"]:
-    if name in _given:
-        return _given[name]
-    if ":" not in name:
-        return _workload_module(name, "task").TASK
+def _import_fault(file: str, error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename.startswith(os.path.dirname(file) + os.sep)]
+    own = [frame for frame in own if not frame.filename.startswith((str(PACKAGE) + os.sep, sys.prefix + "/lib"))]
+    place, line, problem = file, None, str(error).strip().partition("\n")[0]
+    if isinstance(error, SyntaxError) and error.filename:
+        place, line, problem = error.filename, error.lineno, error.msg
+    elif own:
+        place, line = own[-1].filename, own[-1].lineno
+    remedy = "Mend that line."
+    if isinstance(error, ModuleNotFoundError):
+        remedy = "Install it on every node, or put it beside that file."
+    elif isinstance(error, NameError):
+        remedy = "Import or define it first."
+    return f"{place}:{line or 1}: {type(error).__name__}: {problem.rstrip('.')}. {remedy}"
+
+
+def named_class(name: str, base: type[T]) -> type[T]:
+    """The subclass of `base` that `FILE.py:Class` or `module:Class` names. This runs that file."""
     home, _, class_name = name.rpartition(":")
     try:
         module = _import_file(uploads.on_this_node(home)) if home.endswith(".py") else importlib.import_module(home)
@@ -75,15 +96,33 @@ def task_class(name: str) -> type["Task[Any, Any]"]:
         if error.name != home.partition(".")[0] and error.name != home:
             raise
         raise UserError(f"there is no module '{home}'. For a file, write FILE.py:{class_name}.") from None
+    found = {key: each for key, each in vars(module).items() if isinstance(each, type) and issubclass(each, base)}
+    if class_name in found:
+        return found[class_name]
+    if hasattr(module, class_name):
+        raise UserError(f"{class_name} in {home} is not a {base.__name__}. Subclass rayjobs.{base.__name__}.")
+    if home == "__main__":
+        raise UserError(
+            f"{class_name} was defined in a notebook or a script. Define it here first, "
+            f"or put it in a file and add task.type=FILE.py:{class_name}"
+        )
+    own = [key for key, each in found.items() if not each.__module__.startswith("rayjobs.")]
+    raise UserError(f"{home} has no {base.__name__} called '{class_name}'. {suggest(class_name, own)}")
+
+
+def task_class(name: str) -> type["Task[Any, Any]"]:
+    if name in _given:
+        return _given[name]
+    if ":" not in name:
+        return _workload_module(name, "task").TASK
     from rayjobs.task import Task
 
-    tasks = {key: each for key, each in vars(module).items() if isinstance(each, type) and issubclass(each, Task)}
-    if class_name not in tasks:
-        raise UserError(f"{home} has no Task called '{class_name}'. {suggest(class_name, set(tasks) - {'Task'})}")
-    return tasks[class_name]
+    return named_class(name, Task)
 
 
 def _workload_module(name: str, module: str) -> Any:
+    if name.endswith(".py"):
+        raise UserError(f"name the class in that file too: {name}:Class.")
     if name not in built_in():
         raise UserError(f"there is no workload '{name}'. {suggest(name, built_in())} Your own is FILE.py:Class.")
     return importlib.import_module(f"rayjobs.models.{name}.{module}")
@@ -92,12 +131,18 @@ def _workload_module(name: str, module: str) -> Any:
 def sections(name: str) -> tuple[type[Settings], type[Source]]:
     """The classes of a task's settings and of its sources. A built-in workload's come without importing torch."""
     holder = task_class(name) if ":" in name else _workload_module(name, "settings")
-    return holder.Settings, getattr(holder, "Source", Source)
+    found = holder.Settings, getattr(holder, "Source", Source)
+    for section, base in zip(found, (Settings, Source), strict=True):
+        if not issubclass(section, base):
+            raise UserError(f"{section.__qualname__} must subclass rayjobs.{base.__name__}.")
+    return found
 
 
 def make_task(config: "Config", state: dict[str, Any] | None = None) -> "Task[Any, Any]":
     task = task_class(config.task.type)(config.task, config.sources)
     task.state = state or {}
+    if isinstance(task.knobs, str):
+        raise UserError(f'{type(task).__name__}.knobs is a tuple. Add a comma: ("{task.knobs}",)')
     if unknown := [knob for knob in config.curriculum if knob not in task.knobs]:
         raise UserError(f"curriculum.{unknown[0]}: the task has no such knob. {suggest(unknown[0], task.knobs)}")
     return task
