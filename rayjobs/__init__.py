@@ -8,12 +8,26 @@ if TYPE_CHECKING:
     from rayjobs.data.sources import Source
     from rayjobs.errors import RunFailed, UserError
     from rayjobs.settings import Settings
+    from rayjobs.supervised import Supervised
     from rayjobs.task import Lane, Phase, Task
     from rayjobs.trained import load
     from rayjobs.training import train
     from rayjobs.tuning.sweep import tune
 
-__all__ = ["Callback", "Lane", "Phase", "RunFailed", "Settings", "Source", "Task", "UserError", "load", "train", "tune"]
+__all__ = [
+    "Callback",
+    "Lane",
+    "Phase",
+    "RunFailed",
+    "Settings",
+    "Source",
+    "Supervised",
+    "Task",
+    "UserError",
+    "load",
+    "train",
+    "tune",
+]
 
 _HOMES = {
     "Callback": "callbacks",
@@ -22,6 +36,7 @@ _HOMES = {
     "RunFailed": "errors",
     "Settings": "settings",
     "Source": "data.sources",
+    "Supervised": "supervised",
     "Task": "task",
     "UserError": "errors",
     "load": "trained",

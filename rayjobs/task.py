@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from rayjobs import seeding, settings
 from rayjobs.data import sources
@@ -113,7 +113,13 @@ class Task(Generic[SettingsT, SourceT]):
         """`dataset`, made once and always under one seed, so that a random split is the same in every process."""
         if (source.name, split) not in self._datasets:
             with seeding.aside(0):
-                self._datasets[source.name, split] = self.dataset(source, split)
+                found = self.dataset(source, split)
+            if found is not None and (isinstance(found, IterableDataset) or not _is_map_style(found)):
+                raise UserError(
+                    f"{type(self).__name__} gave a {type(found).__name__} for sources.{source.name}.{split}. "
+                    "Give a Dataset with `__len__` and `__getitem__`; rayjobs does the shuffling and batching."
+                )
+            self._datasets[source.name, split] = found
         return self._datasets[source.name, split]
 
     def encoding(self) -> Any:
@@ -145,7 +151,7 @@ class Task(Generic[SettingsT, SourceT]):
 
     def build_model(self) -> nn.Module:
         """The network, on the CPU. It is also called to load saved weights, so it reads and downloads nothing."""
-        raise NotImplementedError(f"{type(self).__name__} has no build_model")
+        raise UserError(f"{type(self).__name__} needs a method `build_model(self)` that returns its nn.Module.")
 
     def initialize(self, model: Any) -> None:
         """Load pretrained weights. Called at the start of a run, before `init_from`, and never on resume."""
@@ -184,7 +190,7 @@ class Task(Generic[SettingsT, SourceT]):
 
     def loss(self, model: Any, batch: Any, lane: Lane[SourceT]) -> Tensor:
         """The batch's loss as a sum, not a mean."""
-        raise NotImplementedError(f"{type(self).__name__} has no loss")
+        raise UserError(f"{type(self).__name__} needs a method `loss(self, model, batch, lane)` that returns a sum.")
 
     # Using a model. These run in eval mode, without gradients.
 
@@ -203,6 +209,10 @@ class Task(Generic[SettingsT, SourceT]):
 
     def export(self, model: Any, folder: Path) -> None:
         """Write files for other libraries, such as a tokeniser. Weights, state and config are added afterwards."""
+
+
+def _is_map_style(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
 
 
 def device_of(model: nn.Module) -> torch.device:
