@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint gpu install
 
 demo: install
 	test -d demo || $(BIN)/rayjobs init lm demo
@@ -14,6 +14,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu: install
+	$(BIN)/python -m benchmarks --gpu
 
 install: .venv/installed
 

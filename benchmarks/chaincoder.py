@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, engine_for, next_batches, race, run_steps
+from benchmarks.harness import ON_GPU, Row, Update, engine_for, race, race_steps
 from rayjobs.models.chaincoder.examples import FRAMES
 from rayjobs.models.chaincoder.generate import write_problems
 from rayjobs.models.chaincoder.syntax import parse, to_pairs
 from rayjobs.models.chaincoder.task import Batch
 from rayjobs.models.chaincoder.vocabulary import PAD, Vocabulary
 
-WIDTH, HEADS, POSITIONS, PROBLEMS, EXAMPLES, PROGRAMS, STEPS = 128, 4, 256, 16, 8, 3, 3
+WIDTH, HEADS, ENCODER, DECODER, PROBLEMS = (512, 8, 4, 12, 64) if ON_GPU else (128, 4, 2, 3, 16)
+POSITIONS, EXAMPLES, PROGRAMS, STEPS = 256, 8, 3, 3
 
 
 class PlainModel(nn.Module):
@@ -30,14 +31,14 @@ class PlainModel(nn.Module):
         self.positions = nn.ParameterList(torch.randn(POSITIONS, WIDTH) * WIDTH**-0.5 for _ in range(3))
         self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(3))
         self.samples = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, HEADS, **layer), 1)
-        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, HEADS, **layer), 2)
-        self.decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(WIDTH, HEADS, **layer), 3)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, HEADS, **layer), ENCODER)
+        self.decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(WIDTH, HEADS, **layer), DECODER)
         self.bias = nn.Parameter(torch.zeros(ids))
 
     def placed(self, stack: int, x: Tensor) -> Tensor:
         return self.norms[stack](x + self.positions[stack][: x.shape[1]])
 
-    def forward(self, grid: Tensor, words: Tensor, padding: Tensor, inputs: Tensor) -> Tensor:
+    def forward(self, grid: Tensor, words: Tensor, padding: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         """`grid` is [problems, positions, 2, examples]."""
         merged = self.samples(self.placed(0, self.examples(grid.flatten(0, 2))))[:, 0]
         x = torch.cat([self.words(words), merged.view(*grid.shape[:3], -1).sum(2)], 1)
@@ -49,11 +50,12 @@ class PlainModel(nn.Module):
             memory_key_padding_mask=padding.repeat_interleave(PROGRAMS, 0),
             tgt_is_causal=True,
         )
-        return nn.functional.linear(states, self.tokens.weight, self.bias)
+        logits = nn.functional.linear(states, self.tokens.weight, self.bias)
+        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD)
 
 
 def padded(batch: Batch) -> list[Tensor]:
-    """The same batch for `PlainModel`, and then its targets."""
+    """The same batch for `PlainModel`."""
     prompt, targets = batch.prompt, batch.targets
     assert prompt and prompt.description is not None
     counts = torch.from_numpy(batch.records.lengths("description"))
@@ -64,12 +66,12 @@ def padded(batch: Batch) -> list[Tensor]:
     return [grid, words, padding, targets.layout.pad(targets.inputs), targets.layout.pad(targets.outputs)]
 
 
-def training() -> Row:
+def training() -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         write_problems(Path(folder), {"train": 30 * PROBLEMS})
         task = {"type": "chaincoder", "width": WIDTH, "heads": HEADS, "positions": POSITIONS, "max_example_pairs": 64}
         config = {
-            "task": task | {"description": {"max_tokens": 64}},
+            "task": task | {"encoder_layers": ENCODER, "decoder_layers": DECODER, "description": {"max_tokens": 64}},
             "sources": {"problems": {"train": f"{folder}/train.jsonl"}},
             "batch": {"size": PROBLEMS},
             "curriculum": {"io": EXAMPLES, "code": PROGRAMS},
@@ -78,25 +80,21 @@ def training() -> Row:
         }
         with engine_for(config) as engine:
             device, coder = engine.group.device, engine.task.coder  # type: ignore[attr-defined]
-            model = PlainModel(len(coder.vocabulary), coder.vocabulary.first_frame + FRAMES, len(coder.words)).to(
-                device
+            sizes = len(coder.vocabulary), coder.vocabulary.first_frame + FRAMES, len(coder.words)
+
+            def baseline() -> list[Update]:
+                model = PlainModel(*sizes).to(device)
+                return [Update(model, torch.optim.Adam(model.parameters(), 1e-4), 0.5)]
+
+            return race_steps(
+                f"training, width {WIDTH}, {EXAMPLES} examples and {PROGRAMS} programs",
+                "problems/s",
+                engine,
+                baseline=baseline,
+                convert=lambda batch: [each.to(device) for each in padded(batch)],
+                size=lambda batch: len(batch.records),
+                steps=STEPS,
             )
-            optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-            rounds = 5
-            batches = iter([padded(batch) for batch, _ in next_batches(engine, STEPS * (rounds + 1))])
-
-            def plain() -> None:
-                for _ in range(STEPS):
-                    *inputs, targets = (each.to(device) for each in next(batches))
-                    optimizer.zero_grad()
-                    nn.functional.cross_entropy(
-                        model(*inputs).flatten(0, 1), targets.flatten(), ignore_index=PAD
-                    ).backward()
-                    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-                    optimizer.step()
-
-            ours, theirs = race(lambda: run_steps(engine, STEPS), plain, rounds=rounds)
-    return Row("training, 8 examples and 3 programs", "problems/s", PROBLEMS * STEPS / ours, PROBLEMS * STEPS / theirs)
 
 
 def plain_tokens(source: bytes, ids: dict[Any, int]) -> list[int]:
@@ -156,4 +154,4 @@ def tokenising() -> Row:
 
 
 def rows() -> list[Row]:
-    return [training(), tokenising()]
+    return [*training(), tokenising()]

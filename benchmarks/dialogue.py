@@ -1,4 +1,4 @@
-"""The `dialogue` steps beside a plain PyTorch loop, at the sizes of the DailyDialog recipe.
+"""The `dialogue` steps beside a plain PyTorch loop, at the sizes of the DailyDialog recipe, or larger on a GPU.
 
 `python -m benchmarks.dialogue RUN` instead reports on a finished run: a unigram baseline, and each phase's scores and
 replies.
@@ -9,6 +9,7 @@ import math
 import sys
 import tempfile
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
 import rayjobs
-from benchmarks.harness import Row, engine_for, next_batches, race, run_steps
+from benchmarks.harness import ON_GPU, Row, Update, engine_for, race_steps, run_steps
 from rayjobs import runs
 from rayjobs.data.blocks import Block
 from rayjobs.data.files import Files
@@ -29,7 +30,8 @@ from rayjobs.models.dialogue.batches import Pairs, Texts
 from rayjobs.models.layers.positions import sinusoids
 from rayjobs.trained import Trained
 
-WORDS, EMBEDDING, WIDTH, DROPOUT, LONGEST, BATCH, STEPS, WARM_STEPS = 4000, 96, 128, 0.1, 50, 64, 6, 20
+WORDS, EMBEDDING, WIDTH, BATCH, PAIRS = (32_000, 512, 512, 256, 24_000) if ON_GPU else (4000, 96, 128, 64, 6000)
+DROPOUT, LONGEST, STEPS, WARM_STEPS = 0.1, 50, 6, 20
 
 Padded = tuple[Tensor, Tensor]
 """Ids, [rows, length], and the lengths on the host."""
@@ -133,7 +135,7 @@ def padded(batch: Pairs, device: torch.device) -> tuple[Padded, Padded]:
     return pad(batch.utterances), pad(batch.replies.inputs)
 
 
-def write_corpus(folder: str, pairs: int = 6000) -> dict[str, str]:
+def write_corpus(folder: str, pairs: int = PAIRS) -> dict[str, str]:
     """Zipf-distributed words, in turns with DailyDialog's spread of lengths: a median of 9 and a mean of 11."""
     rng = np.random.default_rng(0)
     for side in ("src", "tgt"):
@@ -159,35 +161,36 @@ def configured(files: dict[str, str], likelihood_steps: int) -> dict[str, Any]:
     }
 
 
-def _row(name: str, files: dict[str, str], turns: list[str]) -> Row:
+def _race(name: str, files: dict[str, str], turns: list[str]) -> list[Row]:
     adversarial = "generator" in turns
     with engine_for(configured(files, WARM_STEPS if adversarial else 100_000)) as engine:
         if adversarial:
             run_steps(engine, WARM_STEPS)  # an untrained generator never ends a reply
-        model = Plain(engine.learner.model).to(engine.group.device)
-        owned = {"discriminator": model.owned("discriminator", model.score)}
-        owned["generator"] = owned["likelihood"] = model.owned("generator", model.output, model.critic)
-        optimizers = {turn: torch.optim.Adam(owned[turn], 5e-5 if adversarial else 5e-3) for turn in turns}
-        rounds = 4
-        batches = iter([padded(batch, engine.group.device) for batch, _ in next_batches(engine, STEPS * (rounds + 1))])
+        device, lr = engine.group.device, 5e-5 if adversarial else 5e-3
 
-        def plain() -> None:
-            for turn in turns * (STEPS // len(turns)):
-                model.zero_grad()
-                model.loss(turn, *next(batches)).backward()
-                nn.utils.clip_grad_norm_(owned[turn], 5)
-                optimizers[turn].step()
+        def baseline() -> list[Update]:
+            model = Plain(engine.learner.model).to(device)
+            owned = {"discriminator": model.owned("discriminator", model.score)}
+            owned["generator"] = owned["likelihood"] = model.owned("generator", model.output, model.critic)
+            return [Update(partial(model.loss, turn), torch.optim.Adam(owned[turn], lr), 5) for turn in turns]
 
-        ours, theirs = race(lambda: run_steps(engine, STEPS), plain, rounds=rounds)
-    return Row(name, "pairs/s", BATCH * STEPS / ours, BATCH * STEPS / theirs)
+        return race_steps(
+            f"{name}, width {WIDTH}",
+            "pairs/s",
+            engine,
+            baseline=baseline,
+            convert=partial(padded, device=device),
+            size=lambda batch: len(batch.numbers),
+            steps=STEPS,
+        )
 
 
 def rows() -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         files = write_corpus(folder)
         return [
-            _row("likelihood steps", files, ["likelihood"]),
-            _row("adversarial steps, in turns", files, ["discriminator", "generator"]),
+            *_race("likelihood steps", files, ["likelihood"]),
+            *_race("adversarial steps, in turns", files, ["discriminator", "generator"]),
         ]
 
 

@@ -1,4 +1,4 @@
-"""The `limu` pre-training step beside a plain PyTorch loop: the paper's model, 32 windows a step, Adam."""
+"""The `limu` pre-training step beside a plain PyTorch loop: the paper's model, with Adam."""
 
 import tempfile
 
@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, engine_for, next_batches, race, run_steps
+from benchmarks.harness import ON_GPU, Row, Update, engine_for, race_steps
 
-WINDOWS, LENGTH, CHANNELS, WIDTH, STEPS = 32, 120, 6, 72, 8
+LENGTH, CHANNELS, WIDTH, STEPS = 120, 6, 72, 8
+WINDOWS = 512 if ON_GPU else 32
 
 
 class PlainModel(nn.Module):
@@ -22,14 +23,14 @@ class PlainModel(nn.Module):
         self.feed = nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH))
         self.head = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), self.norms[3], nn.Linear(WIDTH, CHANNELS))
 
-    def forward(self, inputs: Tensor, steps: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, steps: Tensor, targets: Tensor) -> Tensor:
         h = self.norms[0](self.norms[0](self.embed(inputs)) + self.positions)
         for _ in range(4):
             queries, keys, values = self.project(h).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
             attended = nn.functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
             mixed = self.norms[1](attended + self.mix(attended))
             h = self.norms[2](mixed + self.feed(mixed))
-        return self.head(h.gather(1, steps[..., None].expand(-1, -1, WIDTH)))
+        return nn.functional.mse_loss(self.head(h.gather(1, steps[..., None].expand(-1, -1, WIDTH))), targets)
 
 
 def rows() -> list[Row]:
@@ -45,17 +46,18 @@ def rows() -> list[Row]:
         }
         with engine_for(config) as engine:
             device = engine.group.device
-            model = PlainModel().to(device)
-            optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+
+            def baseline() -> list[Update]:
+                model = PlainModel().to(device)
+                return [Update(model, torch.optim.Adam(model.parameters(), 1e-3))]
+
             # The baseline gets its masks ready made, and ours draws them as it goes.
-            batches = [batch for batch, _ in next_batches(engine, STEPS)]
-
-            def plain() -> None:
-                for batch in batches:
-                    inputs, steps, targets = (batch[name].to(device) for name in ("inputs", "steps", "targets"))
-                    optimizer.zero_grad()
-                    nn.functional.mse_loss(model(inputs, steps), targets).backward()
-                    optimizer.step()
-
-            ours, theirs = race(lambda: run_steps(engine, STEPS), plain, rounds=7)
-    return [Row("pre-training, LIMU-BERT", "windows/s", WINDOWS * STEPS / ours, WINDOWS * STEPS / theirs)]
+            return race_steps(
+                f"pre-training, LIMU-BERT on {WINDOWS} windows",
+                "windows/s",
+                engine,
+                baseline=baseline,
+                convert=lambda batch: [batch[name].to(device) for name in ("inputs", "steps", "targets")],
+                size=lambda batch: len(batch["inputs"]),
+                steps=STEPS,
+            )

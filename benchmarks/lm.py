@@ -1,15 +1,17 @@
-"""The `lm` training step beside a plain PyTorch loop: a tied 2x200 LSTM, 10,000 words, the full softmax, Adam."""
+"""The `lm` training step beside a plain PyTorch loop: a tied two-layer LSTM, 10,000 words, the full softmax, Adam."""
 
 import multiprocessing
 import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from benchmarks.harness import Row, engine_for, next_batches, race, run_steps
+from benchmarks.harness import ON_GPU, Row, Update, engine_for, plain_loop, race_steps
 from benchmarks.plain_lstm import DROPOUT, WIDTH, WINDOW, PlainModel
 
 WORDS, STEPS = 10_000, 8
@@ -34,37 +36,53 @@ def lstm_config(folder: Path) -> dict[str, Any]:
     }
 
 
-_plain: dict[str, Any] = {}
+def _baseline(words: int, width: int, device: torch.device) -> list[Update]:
+    model = PlainModel(words, width).to(device)
+
+    def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets)
+
+    return [Update(loss, torch.optim.Adam(model.parameters(), 1e-3), 0.25)]
 
 
-def _start_plain(words: int, batches: list[tuple[np.ndarray, np.ndarray]], device: torch.device, threads: int) -> None:
+_apart: list[Callable[[], None]] = []
+
+
+def _start_apart(words: int, arrays: list[list[np.ndarray]], threads: int) -> None:
     torch.set_num_threads(threads)
-    model = PlainModel(words).to(device)
-    tensors = [[torch.from_numpy(each).to(device) for each in batch] for batch in batches]
-    _plain.update(model=model, optimizer=torch.optim.Adam(model.parameters(), 1e-3), batches=tensors)
+    batches = [[torch.from_numpy(each) for each in batch] for batch in arrays]
+    _apart.append(plain_loop(_baseline(words, WIDTH, torch.device("cpu")), batches, STEPS))
 
 
-def _plain_steps() -> float:
-    model, optimizer = _plain["model"], _plain["optimizer"]
-    for inputs, targets in _plain["batches"]:
-        optimizer.zero_grad()
-        (loss := nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.25)
-        optimizer.step()
-    return loss.item()
+def _train_apart() -> None:
+    _apart[0]()
 
 
 def rows() -> list[Row]:
-    """The plain loop runs twice: in this process, whose allocator rayjobs has set, and in one of its own."""
-    with tempfile.TemporaryDirectory() as folder, engine_for(lstm_config(Path(folder))) as engine:
-        batches = [
-            (each["inputs"].numpy(), each["targets"].view(-1, WINDOW).T.flatten().numpy())
-            for each, _ in next_batches(engine, STEPS)
-        ]
-        settings = len(engine.task.state["uses"]), batches, engine.group.device, torch.get_num_threads()
-        _start_plain(*settings)
-        with multiprocessing.get_context("spawn").Pool(1, _start_plain, settings) as apart:
-            seconds = race(lambda: run_steps(engine, STEPS), lambda: apart.apply(_plain_steps), _plain_steps, rounds=9)
-    ours, *baselines = (700 * STEPS / each for each in seconds)
-    names = "plain PyTorch in its own process", "plain PyTorch with our allocator setting"
-    return [Row("training, 2x200 LSTM", "tokens/s", ours, *each) for each in zip(baselines, names, strict=True)]
+    """On a CPU the plain loop runs twice: in this process, whose allocator rayjobs has set, and in one of its own."""
+    width, tokens = (1024, 512 * WINDOW) if ON_GPU else (WIDTH, 20 * WINDOW)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        config = lstm_config(Path(folder))
+        engine = stack.enter_context(engine_for(config, {"task.width": width, "batch.size": tokens}))
+        words, device = len(engine.task.state["uses"]), engine.group.device
+
+        def convert(batch: dict[str, Tensor]) -> list[Tensor]:
+            return [batch["inputs"].to(device), batch["targets"].view(-1, WINDOW).T.flatten().to(device)]
+
+        def apart(batches: list[list[Tensor]]) -> dict[str, Callable[[], object]]:
+            if ON_GPU:
+                return {}
+            settings = words, [[each.numpy() for each in batch] for batch in batches], torch.get_num_threads()
+            pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(1, _start_apart, settings))
+            return {"plain PyTorch in its own process": lambda: pool.apply(_train_apart)}
+
+        return race_steps(
+            f"training, 2x{width} LSTM",
+            "tokens/s",
+            engine,
+            baseline=lambda: _baseline(words, width, device),
+            convert=convert,
+            size=lambda batch: len(batch["targets"]),
+            steps=STEPS,
+            others=apart,
+        )

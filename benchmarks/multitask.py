@@ -1,4 +1,4 @@
-"""`multitask` at BERT-tiny's size and SQuAD's lengths, beside `nn.TransformerEncoder` with the same three heads."""
+"""`multitask` at SQuAD's lengths, beside `nn.TransformerEncoder` with the same three heads."""
 
 import json
 import tempfile
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.harness import Row, engine_for, next_batches, race, run_steps
+from benchmarks.harness import ON_GPU, Row, Update, engine_for, race, race_steps
 from rayjobs.data.batching import by_length
 from rayjobs.data.blocks import Block
 from rayjobs.engine.engine import Engine
 from rayjobs.models.multitask.heads.base import PREDICT_TOKENS
 from rayjobs.models.multitask.tokens import MARKERS
+from rayjobs.task import to_device
 
-WORDS, WIDTH, LAYERS, HEADS, LENGTH, DROPOUT = 30_522, 128, 2, 2, 384, 0.1
-STEPS, TURNS, QUESTIONS, BEST, LONGEST = 9, 4, 200, 20, 30
+NAME, WIDTH, LAYERS, HEADS, BATCH = ("BERT-base", 768, 12, 12, 64) if ON_GPU else ("BERT-tiny", 128, 2, 2, 16)
+WORDS, LENGTH, DROPOUT = 30_522, 384, 0.1
+STEPS, QUESTIONS, BEST, LONGEST = 9, 200, 20, 30
 
 
 class PlainModel(nn.Module):
@@ -53,7 +55,7 @@ class PlainModel(nn.Module):
         )
 
 
-def write_corpus(folder: Path, passages: int = 400) -> list[dict[str, Any]]:
+def write_corpus(folder: Path, passages: int = 25 * BATCH) -> list[dict[str, Any]]:
     """Zipf-distributed words, in passages of about 150 tokens with five questions each."""
     rng, words = np.random.default_rng(0), WORDS - len(MARKERS)
 
@@ -72,32 +74,30 @@ def write_corpus(folder: Path, passages: int = 400) -> list[dict[str, Any]]:
     return questions[:QUESTIONS]
 
 
-def padded(batch: dict[str, Any]) -> tuple[str, list[Tensor]]:
+def padded(batch: dict[str, Any]) -> tuple[str, Tensor, Tensor, Tensor, Tensor]:
     ids, segments, layout = batch["tokens"]
     selected = batch.get("selected", ids[:0])
     selected = selected if layout.places is None else layout.places[selected]
-    return batch["head"], [layout.pad(ids), layout.pad(segments), batch.get("targets", batch.get("labels")), selected]
+    targets = batch["labels"] if "labels" in batch else batch["targets"]
+    return batch["head"], layout.pad(ids), layout.pad(segments), targets, selected
 
 
-def training(engine: Engine) -> Row:
+def training(engine: Engine) -> list[Row]:
     device = engine.group.device
-    model = PlainModel().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    # The same batches in every turn as the engine's, which moves on through its data.
-    prepared = [padded(batch) for batch, _ in next_batches(engine, STEPS * (TURNS + 1))]
-    tokens = sum(int((tensors[0] != 0).sum()) for _, tensors in prepared[STEPS:]) / TURNS
-    batches = iter(prepared)
 
-    def plain() -> None:
-        for _ in range(STEPS):
-            head, tensors = next(batches)
-            optimizer.zero_grad()
-            model.loss(head, *(each.to(device) for each in tensors)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-            optimizer.step()
+    def baseline() -> list[Update]:
+        model = PlainModel().to(device)
+        return [Update(model.loss, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), 1.0)]
 
-    ours, theirs = race(lambda: run_steps(engine, STEPS), plain, rounds=TURNS)
-    return Row("training, BERT-tiny with three heads", "tokens/s", tokens / ours, tokens / theirs)
+    return race_steps(
+        f"training, {NAME} with three heads",
+        "tokens/s",
+        engine,
+        baseline=baseline,
+        convert=lambda batch: to_device(padded(batch), device),
+        size=lambda batch: len(batch["tokens"].ids),
+        steps=STEPS,
+    )
 
 
 def plain_predict(model: PlainModel, tokenizer: Tokenizer, questions: list[dict[str, Any]]) -> list[list[Any]]:
@@ -145,12 +145,12 @@ def rows() -> list[Row]:
             "task": {"type": "multitask", "scratch": scratch, "dropout": DROPOUT, "max_length": LENGTH},
             "sources": {
                 "qa": {"head": "qa", "train": f"{folder}/qa.jsonl"},
-                "mlm": {"head": "mlm", "train": f"{folder}/mlm.txt", "ratio": 0.4, "batch": {"size": 6}},
+                "mlm": {"head": "mlm", "train": f"{folder}/mlm.txt", "ratio": 0.4, "batch": {"size": 3 * BATCH // 8}},
                 "match": {"head": "match", "train": f"{folder}/match.tsv", "ratio": 0.4},
             },
-            "batch": {"size": 16, "sort": True},
+            "batch": {"size": BATCH, "sort": True},
             "optimizer": {"type": "adamw", "lr": 1e-4, "clip": 1.0},
             "train": {"steps": 100_000},
         }
         with engine_for(config) as engine:
-            return [training(engine), prediction(engine, questions)]
+            return [*training(engine), prediction(engine, questions)]

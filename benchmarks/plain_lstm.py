@@ -6,12 +6,12 @@ WIDTH, DROPOUT, WINDOW = 200, 0.2, 35
 
 
 class PlainModel(nn.Module):
-    def __init__(self, words: int) -> None:
+    def __init__(self, words: int, width: int = WIDTH) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(words, WIDTH)
-        self.lstm = nn.LSTM(WIDTH, WIDTH, 2, dropout=DROPOUT)
+        self.embedding = nn.Embedding(words, width)
+        self.lstm = nn.LSTM(width, width, 2, dropout=DROPOUT)
         self.dropout = nn.Dropout(DROPOUT)
-        self.output = nn.Linear(WIDTH, words)
+        self.output = nn.Linear(width, words)
         self.output.weight = self.embedding.weight
         nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
 

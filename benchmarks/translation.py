@@ -1,5 +1,5 @@
-"""`translation` at the sizes of the Multi30k recipe: training beside `nn.Transformer`, and beam search beside
-`transformers`' cached `generate`."""
+"""`translation` at the sizes of the Multi30k recipe, or on a GPU the base Transformer's: training beside
+`nn.Transformer`, and beam search beside `transformers`' cached `generate`."""
 
 import tempfile
 from collections.abc import Callable
@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, engine_for, next_batches, race, run_steps
+from benchmarks.harness import ON_GPU, Row, Update, engine_for, race, race_steps
 from rayjobs.data.batching import by_length
 from rayjobs.data.blocks import Block
 from rayjobs.data.records import pad
 from rayjobs.data.vocabulary import BOS, EOS, PAD, UNK
 from rayjobs.engine.engine import Engine
 from rayjobs.models.layers.positions import sinusoids
-from rayjobs.models.translation.task import PREDICT_TOKENS
+from rayjobs.models.translation.task import PREDICT_TOKENS, Batch
 
-WORDS, WIDTH, HEADS, ENCODER, DECODER, INNER, DROPOUT = 5000, 128, 4, 4, 3, 384, 0.15
-BATCH, STEPS, SENTENCES, BEAM, OUTPUT = 1400, 6, 64, 5, 18
+WIDTH, HEADS, ENCODER, DECODER, INNER = (512, 8, 6, 6, 2048) if ON_GPU else (128, 4, 4, 3, 384)
+WORDS, BATCH, PAIRS, SENTENCES = (16_000, 16_384, 60_000, 512) if ON_GPU else (5000, 1400, 8000, 64)
+DROPOUT, STEPS, BEAM, OUTPUT = 0.15, 6, 5, 18
 
 
 class PlainModel(nn.Module):
@@ -57,7 +58,7 @@ class PlainModel(nn.Module):
         return nn.functional.cross_entropy(hidden[real] @ self.embedding.weight.T, outputs[real], label_smoothing=0.1)
 
 
-def write_corpus(folder: Path, pairs: int = 8000) -> list[str]:
+def write_corpus(folder: Path, pairs: int = PAIRS) -> list[str]:
     """Zipf-distributed words, in sentences of about 15 subwords whose translations differ in length by a few."""
     rng = np.random.default_rng(0)
     words = np.array(["".join(letters) for letters in rng.choice(list("abcdefghijklmnopqrstuvwxyz"), (WORDS, 3))])
@@ -72,28 +73,26 @@ def write_corpus(folder: Path, pairs: int = 8000) -> list[str]:
     return lines["src"][:SENTENCES]
 
 
-def training(engine: Engine) -> Row:
+def training(engine: Engine) -> list[Row]:
     device = engine.group.device
-    model = PlainModel(len(engine.task.subwords)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    turns = 4
-    # The same batches in every turn as the engine's, which moves on through its data.
-    padded = [
-        (sources.layout.pad(sources.ids), inputs.layout.pad(inputs.ids), inputs.layout.pad(outputs))
-        for (sources, inputs, outputs, _), _ in next_batches(engine, STEPS * (turns + 1))
-    ]
-    tokens = sum(int((outputs != PAD).sum()) for *_, outputs in padded[STEPS:]) / turns
-    batches = iter(padded)
 
-    def plain() -> None:
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            model(*(each.to(device) for each in next(batches))).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-            optimizer.step()
+    def baseline() -> list[Update]:
+        model = PlainModel(len(engine.task.subwords)).to(device)
+        return [Update(model, torch.optim.AdamW(model.parameters(), 1e-3, fused=True), 1.0)]
 
-    ours, theirs = race(lambda: run_steps(engine, STEPS), plain, rounds=turns)
-    return Row("training, 4+3 Transformer of 128", "target tokens/s", tokens / ours, tokens / theirs)
+    def padded(batch: Batch) -> list[Tensor]:
+        sources, inputs, outputs, _ = batch
+        return [layout.pad(ids).to(device) for ids, layout in (sources, inputs, (outputs, inputs.layout))]
+
+    return race_steps(
+        f"training, {ENCODER}+{DECODER} Transformer of {WIDTH}",
+        "target tokens/s",
+        engine,
+        baseline=baseline,
+        convert=padded,
+        size=lambda batch: len(batch.outputs),
+        steps=STEPS,
+    )
 
 
 def generator(engine: Engine, texts: list[str]) -> Callable[[], object]:
@@ -150,4 +149,4 @@ def rows() -> list[Row]:
             "train": {"steps": 100_000},
         }
         with engine_for(config) as engine:
-            return [training(engine), prediction(engine, texts)]
+            return [*training(engine), prediction(engine, texts)]

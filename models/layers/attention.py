@@ -1,7 +1,10 @@
 """Multi-head attention over packed tokens, and the keys and values that decoding keeps."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from rayjobs.models.layers.dropout import is_cheap
@@ -9,6 +12,7 @@ from rayjobs.models.layers.layout import Layout
 from rayjobs.models.layers.short_attention import ShortAttention
 
 MOST_SHORT_KEYS, FEWEST_SHORT_QUERIES = 384, 8
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _is_short(queries: Tensor, keys: Tensor, dropout: float) -> bool:
@@ -38,9 +42,12 @@ def attend(
         allowed, causal = earlier if allowed is None else allowed & earlier, False
     if short:
         return ShortAttention.apply(queries, keys, values, allowed, dropout).flatten(2)
-    mixed = scaled_dot_product_attention(
-        queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), allowed, dropout, is_causal=causal
-    )
+    # cuDNN's kernel, the default on some GPUs, is compiled anew for each shape. Only whole windows keep theirs.
+    varying = queries.is_cuda and (allowed is not None or asked != held or held % 128 != 0)
+    with sdpa_kernel(WITHOUT_CUDNN) if varying else nullcontext():
+        mixed = scaled_dot_product_attention(
+            queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), allowed, dropout, is_causal=causal
+        )
     return mixed.transpose(1, 2).flatten(2)
 
 
