@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}
 MOST_ODDS = 1e25
@@ -21,13 +22,24 @@ def _chunks(hidden: Tensor, words: int) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, start + height), buffer[: min(height, tokens - start)]
 
 
-def _log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    """Chunks of rows with their float32 log-probabilities, each overwriting the last."""
+def _aligned(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """With spare words up to a multiple of 64: a GPU's fast 16-bit products need each row of logits aligned."""
+    spare = -len(weight) % 64
+    if weight.itemsize > 2 or not spare:
+        return weight, bias
+    return functional.pad(weight, (0, 0, 0, spare)), None if bias is None else functional.pad(bias, (0, spare))
+
+
+def _log_probabilities(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, words: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Chunks of rows with their float32 log-probabilities, each overwriting the last. Only the first `words` occur."""
     for rows, logits in _chunks(hidden, len(weight)):
         if bias is None:
             torch.mm(hidden[rows], weight.T, out=logits)
         else:
             torch.addmm(bias, hidden[rows], weight.T, out=logits)
+        logits[:, words:].fill_(-math.inf)
         if logits.dtype in (torch.float32, torch.float64):
             yield rows, torch.log_softmax(logits, 1, out=logits)
         else:
@@ -109,20 +121,21 @@ def _by_softmax(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, aim: _Aim, scale: Tensor | None, wanted: list[bool]
 ) -> tuple[Tensor, Gradients]:
     """The same for any logits, type and device, and with only the `wanted` gradients."""
+    words, (weight, bias) = len(weight), _aligned(weight, bias)
     losses = hidden.new_empty(len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
     d_hidden = torch.empty_like(hidden) if wanted[0] else None
     d_weight = torch.zeros_like(weight, dtype=losses.dtype) if wanted[1] else None
     d_bias = losses.new_zeros(len(weight)) if wanted[2] else None
-    for rows, log_p in _log_probabilities(hidden, weight, bias):
+    for rows, log_p in _log_probabilities(hidden, weight, bias, words):
         true = aim.targets[rows, None]
         losses[rows] = log_p.gather(1, true)[:, 0] * -aim.peak
         if aim.spread:
-            losses[rows] -= aim.spread * (log_p.sum(1) - log_p[:, aim.pad])
+            losses[rows] -= aim.spread * (log_p[:, :words].sum(1) - log_p[:, aim.pad])
         if not any(wanted):
             continue
         error = log_p.exp_()  # becomes probabilities minus the target distribution, [rows, words]
         if aim.spread:
-            error.sub_(aim.spread)[:, aim.pad] += aim.spread
+            error[:, :words].sub_(aim.spread)[:, aim.pad] += aim.spread
         error.scatter_add_(1, true, error.new_full(true.shape, -aim.peak))
         if scale is not None:
             error.mul_(scale[rows, None])
@@ -135,7 +148,11 @@ def _by_softmax(
             d_weight.addmm_(error.T, hidden[rows])
         elif d_weight is not None:
             d_weight += error.T @ hidden[rows]
-    return losses, (d_hidden, d_weight, d_bias)
+    return losses, (
+        d_hidden,
+        None if d_weight is None else d_weight[:words],
+        None if d_bias is None else d_bias[:words],
+    )
 
 
 class _OutputLoss(torch.autograd.Function):
@@ -215,7 +232,7 @@ def token_scores(
             note_hits(rows, odds)
         if losses.isfinite().all():
             return losses, likeliest
-    for rows, log_p in _log_probabilities(hidden, weight, bias):
+    for rows, log_p in _log_probabilities(hidden, *_aligned(weight, bias), len(weight)):
         losses[rows] = -log_p.gather(1, targets[rows, None])[:, 0]
         note_hits(rows, log_p)
     return losses, likeliest

@@ -22,6 +22,11 @@ def _by_token(x: Tensor, rows: int) -> Tensor:
     return x.unflatten(0, (rows, -1)).transpose(1, 2)
 
 
+def _over_queries(square: Tensor, x: Tensor) -> Tensor:
+    """`square.mT @ x`. A narrow result wastes much of a ragged last vector, so that is worked out transposed."""
+    return (x.mT @ square).mT if x.shape[2] % 16 else square.mT @ x
+
+
 def _weights(queries: Tensor, keys: Tensor, bias: Tensor | None, rows: int) -> tuple[Tensor, Tensor]:
     """The softmax's numerators and denominators. Finding each row's top score costs more than all the rest, so it is
     subtracted only if the sums show a need. `exp2` takes a quarter of the time of `exp` where MKL is slow."""
@@ -68,7 +73,7 @@ class ShortAttention(torch.autograd.Function):
         rows, size = len(mixed), mixed.shape[3]
         mean = ((d_mixed * mixed).sum(3, keepdim=True).transpose(1, 2) * shares).flatten(0, 1)
         d_mixed = _by_head(d_mixed, shares)
-        d_values = kept.mT @ d_mixed
+        d_values = _over_queries(kept, d_mixed)
         d_scores = (d_mixed @ values.mT).mul_(kept).addcmul_(weights, mean, value=-1 / ctx.gain)
-        d_queries, d_keys = (d_scores @ keys).mul_(size**-0.5), (d_scores.mT @ queries).mul_(math.log(2))
+        d_queries, d_keys = (d_scores @ keys).mul_(size**-0.5), _over_queries(d_scores, queries).mul_(math.log(2))
         return *(_by_token(each, rows) for each in (d_queries, d_keys, d_values)), None, None

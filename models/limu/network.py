@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu, linear
 
 from rayjobs.models.layers.attention import attend
 from rayjobs.models.layers.dropout import Dropout
@@ -41,9 +42,15 @@ class Encoder(nn.Module):
         if self.shape.embed_norm:
             h = self.embed_norm(h)
         h = self.embed_norm(h + self.positions.weight[: x.shape[1]])
-        for _ in range(self.shape.layers - 1):
-            h = self._block(h, h)
-        return self._block(h if steps is None else at_steps(h, steps), h)
+        parts = self.query, self.key, self.value  # one wide product is quicker than three
+        weight, bias = torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])
+        heads = self.shape.heads, -1
+        for _ in range(self.shape.layers - (steps is not None)):
+            h = self._block(*linear(h, weight, bias).unflatten(2, (3, *heads)).unbind(2))
+        if steps is None:
+            return h
+        last = self.query(at_steps(h, steps)), self.key(h), self.value(h)
+        return self._block(*(each.unflatten(2, heads) for each in last))
 
     @torch.no_grad()
     def localize(self, heads: int) -> None:
@@ -63,12 +70,10 @@ class Encoder(nn.Module):
             nn.init.eye_(layer.weight).mul_(gain)
         self.query.weight[local:] *= 0.05
 
-    def _block(self, asking: Tensor, h: Tensor) -> Tensor:
-        heads = (self.shape.heads, -1)
-        queries, keys, values = (each.unflatten(2, heads) for each in (self.query(asking), self.key(h), self.value(h)))
+    def _block(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         attended = attend(queries, keys, values, None)
         mixed = self.mix_norm(attended + self.mix(attended))
-        return self.output_norm(mixed + self.contract(nn.functional.gelu(self.expand(mixed))))
+        return self.output_norm(mixed + self.contract(gelu(self.expand(mixed))))
 
 
 class Reconstructor(nn.Module):

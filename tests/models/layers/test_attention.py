@@ -46,3 +46,15 @@ def test_gradients_with_dropout_equal_finite_differences():
         return attend(*inputs, torch.arange(9) < torch.tensor([[9], [4], [1]]), dropout=0.3)
 
     assert torch.autograd.gradcheck(seeded, drawn(8, 9, torch.float64), fast_mode=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("length", "causal", "padded"), [(37, False, True), (37, True, False), (128, True, False)])
+def test_a_gpu_in_bfloat16_agrees_with_the_cpu(length, causal, padded):
+    torch.manual_seed(0)
+    inputs = torch.randn(3, 2, length, 2, 64, requires_grad=True)
+    mask = torch.arange(length) < torch.tensor([[length], [5]]) if padded else None
+    exact = attend(*inputs, mask, causal=causal)
+    found = attend(*inputs.cuda().bfloat16(), None if mask is None else mask.cuda(), causal=causal).float().cpu()
+    assert_close(found, exact, atol=0.05, rtol=0.05)
+    assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in (found, exact)), atol=0.3, rtol=0.05)

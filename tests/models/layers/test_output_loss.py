@@ -45,14 +45,17 @@ def test_logits_of_any_size_in_float32_and_without_a_bias(inputs, sharpness):
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
-def test_autocast_gives_float32_gradients_near_the_exact_ones(inputs):
-    hidden, weight, bias = (each.detach().float().requires_grad_() for each in inputs[:3])
-    with torch.autocast("cpu", torch.bfloat16):
-        loss = output_loss(hidden, weight, bias, inputs[3])
-    exact = functional.cross_entropy(functional.linear(hidden, weight, bias), inputs[3], reduction="sum")
-    torch.testing.assert_close(
-        torch.autograd.grad(loss, weight), torch.autograd.grad(exact, weight), atol=0.3, rtol=0.05
-    )
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_autocast_gives_float32_results_near_the_exact_ones(inputs, device, smoothing):
+    tensors, targets = [each.detach().float().to(device).requires_grad_() for each in inputs[:3]], inputs[3].to(device)
+    with torch.autocast(device, torch.bfloat16):
+        loss, (losses, _) = output_loss(*tensors, targets, smoothing=smoothing), token_scores(*tensors, targets)
+    exact = output_loss(*tensors, targets, smoothing=smoothing)
+    torch.testing.assert_close(loss, exact, atol=0, rtol=0.005)
+    torch.testing.assert_close(*(torch.autograd.grad(each, tensors) for each in (loss, exact)), atol=0.3, rtol=0.05)
+    plain = functional.cross_entropy(functional.linear(*tensors), targets, reduction="none")
+    torch.testing.assert_close(losses, plain, atol=0.1, rtol=0.02)
 
 
 @pytest.mark.parametrize("sharpness", [1, 1000])
