@@ -1,5 +1,6 @@
 """Checkpoint folders. The manifest is written last and holds checksums, so one is whole or it is not there."""
 
+import json
 import re
 import zlib
 from dataclasses import dataclass
@@ -33,10 +34,26 @@ def published(run: str) -> list[int]:
 
 
 def publish(folder: str, files: dict[str, bytes], contents: dict[str, Any]) -> None:
+    storage.remove_partials(folder)
     for name, content in files.items():
         storage.write(f"{folder}/{name}", content, durable=True)
-    checksums = {name: zlib.crc32(content) for name, content in files.items()}
-    storage.write_json(f"{folder}/{MANIFEST}", {"files": checksums, **contents}, durable=True)
+    contents = {"files": {name: zlib.crc32(content) for name, content in files.items()}, **contents}
+    storage.write_json(f"{folder}/{MANIFEST}", contents | {"checksum": _checksum(contents)}, durable=True)
+
+
+def _checksum(contents: dict[str, Any]) -> int:
+    """Of the manifest itself, where one changed digit would resume from another place in the data."""
+    return zlib.crc32(json.dumps(contents).encode())
+
+
+def _stays_inside(contents: dict[str, Any]) -> bool:
+    """The folder may be someone else's, and a fork reads and writes the files that its manifest names."""
+    try:
+        names, bests = [*contents["files"], *contents.get("history", ())], contents["progress"].get("bests", {})
+        plain = all(re.fullmatch(r"\w[\w.-]*", name) for name in names)
+        return plain and all(best["checkpoint"] == name_of(best["step"]) for best in bests.values())
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return False
 
 
 def withdraw(folder: str) -> None:
@@ -54,17 +71,24 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: str) -> "Checkpoint":
         try:
-            return cls(folder, storage.read_json(f"{folder}/{MANIFEST}"))
+            contents = storage.read_json(f"{folder}/{MANIFEST}")
         except (FileNotFoundError, ValueError):
             raise Damaged(f"{folder}/{MANIFEST} is missing or damaged") from None
+        if contents.pop("checksum", None) not in (None, _checksum(contents)):
+            raise Damaged(f"{folder}/{MANIFEST} is damaged: its checksum differs")
+        if not _stays_inside(contents):
+            raise Damaged(f"{folder}/{MANIFEST} is damaged: it does not name its own run's files")
+        return cls(folder, contents)
 
     def read(self, name: str) -> bytes:
         try:
             content = storage.read(f"{self.folder}/{name}")
         except FileNotFoundError:
             raise Damaged(f"{self.folder}/{name} is missing") from None
-        if zlib.crc32(content) != self.contents["files"][name]:
+        if zlib.crc32(content) != self.contents["files"].get(name):
             raise Damaged(f"{self.folder}/{name} is damaged: its checksum differs")
+        if content[8:9] != b"{":  # after the header's length
+            raise Damaged(f"{self.folder}/{name} is not a safetensors file")
         return content
 
     def weights(self) -> bytes:

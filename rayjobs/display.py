@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from rayjobs.log import Log
+from rayjobs.redaction import printable
 from rayjobs.settings import is_uri
 
 if TYPE_CHECKING:
@@ -65,7 +67,7 @@ class Display:
             else None
         )
         self._task: TaskID | None = None
-        self._log: str | None = None
+        self._log: Log | None = None
         self._started = self._said_at = time.monotonic()
         self._said_done = 0.0
         self._latest = "starting"
@@ -78,6 +80,8 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
+        if self._log:
+            self._log.close()
         if self.bar and self._task is not None:
             self.bar.stop()
 
@@ -89,20 +93,15 @@ class Display:
 
     def log_to(self, folder: str) -> None:
         """From now on also keep every line, shown or not, in the folder's log."""
-        if not is_uri(folder):
-            os.makedirs(f"{folder}/logs", exist_ok=True)
-            self._log = f"{folder}/logs/rayjobs.log"
+        self._log = Log(folder)
 
     def record(self, text: str) -> None:
         if self._log:
-            try:
-                with open(self._log, "a", encoding="utf-8") as log:
-                    log.write(f"{time.strftime('%F %T')} {text}\n")
-            except OSError:  # a full disk is reported by the checkpoint, with its remedy
-                self._log = None
+            self._log.write(printable(text))
 
     def say(self, text: str) -> None:
         self.record(text)
+        text = printable(text)
         self._said_at = time.monotonic()
         if self.bar:
             self.console.print(text)
@@ -120,6 +119,7 @@ class Display:
         """Move the bar. `text` also gets a line of its own if it is `notable`, but only so often that a log
         stays short."""
         if self.bar:
+            text = printable(text)
             if self._task is None:
                 self.bar.start()
                 self._task = self.bar.add_task(text, total=total, completed=done)

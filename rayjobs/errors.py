@@ -7,12 +7,19 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from types import TracebackType
 
+from rayjobs.redaction import printable
 
-class UserError(Exception):
+
+class _Shown(Exception):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class UserError(_Shown):
     """A mistake in a config, a file or a command. The message says what, where and what to do."""
 
 
-class RunFailed(Exception):
+class RunFailed(_Shown):
     """A run or sweep that started and could not finish."""
 
 
@@ -24,7 +31,7 @@ class Stopped(BaseException):
         self.signal = signal
 
     def __str__(self) -> str:
-        return str(self.args[1])
+        return printable(str(self.args[1]))
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
@@ -54,4 +61,5 @@ def users_frames(error: BaseException) -> TracebackType | None:
 
 def users_traceback(error: BaseException) -> str:
     """A bug's traceback, without the frames of ours that lead up to the task's code."""
-    return "".join(traceback.format_exception(type(error), error, users_frames(error) or error.__traceback__)).rstrip()
+    lines = traceback.format_exception(type(error), error, users_frames(error) or error.__traceback__)
+    return printable("".join(lines).rstrip())

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from rayjobs import runs, storage
 from rayjobs.display import duration, number, table
 from rayjobs.errors import UserError
+from rayjobs.redaction import printable
 from rayjobs.settings import is_uri
 from rayjobs.tuning.trials import Trial, ranked
 
@@ -53,7 +54,8 @@ def read_folder(folder: str) -> tuple[dict[str, Any], list[Trial]]:
     summary = summary or {"status": "stopped" if _abandoned(folder) else "running"}  # still preparing its data
 
     def read_trial(row: dict[str, Any]) -> tuple[Trial, int]:
-        trial = Trial(row["id"], row["params"], row["status"], row["step"], error=row["error"], ended=row["ended"])
+        name = runs.checked_id(folder, row["id"])
+        trial = Trial(name, row["params"], row["status"], row["step"], error=row["error"], ended=row["ended"])
         own = runs.read_summary(trial.folder(folder))
         trial.step, trial.best = max(trial.step, own.get("step", 0)), own.get("best")
         if trial.status == "running" and summary["status"] != "running":
@@ -129,6 +131,4 @@ def as_text(status: dict[str, Any]) -> str:
     rows = {status["kind"]: status["folder"], "status": state} | facts(status)
     if params := (status["best"] or {}).get("params"):
         rows["values"] = " ".join(f"{key}={number(value)}" for key, value in params.items())
-    text = table(rows.items()) + (f"\nlast error: {status['error']}" if status["error"] else "")
-    # The folder may be someone else's, and a terminal obeys control characters.
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    return printable(table(rows.items()) + (f"\nlast error: {status['error']}" if status["error"] else ""))

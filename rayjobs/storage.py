@@ -13,10 +13,12 @@ import pyarrow as pa
 from pyarrow import fs
 
 from rayjobs.errors import UserError
+from rayjobs.redaction import holds_credentials, without_secrets
 from rayjobs.settings import is_uri
 
 FORMAT = 1
 """The version that every stored manifest and summary carries."""
+PARTIAL = ".partial"
 
 
 @cache
@@ -27,14 +29,19 @@ def _bucket(uri: str) -> tuple[fs.FileSystem, str]:
         raise UserError(f"cannot open {uri}: {error}") from None
 
 
+def _checked(uri: str) -> str:
+    if holds_credentials(uri):
+        remedy = "Give the plain URI, and put credentials and options in the environment"
+        raise UserError(f"{without_secrets(uri)} has a user name or a query, which would be stored. {remedy}.")
+    return uri
+
+
 def locate(path: str) -> tuple[fs.FileSystem, str]:
     """The filesystem that holds `path`, and the path within it."""
     if not is_uri(path):
         return fs.LocalFileSystem(), os.path.abspath(path)
-    scheme, _, rest = path.partition("://")
+    scheme, _, rest = _checked(path).partition("://")
     host, _, inside = rest.partition("/")
-    if "@" in host:
-        raise UserError(f"a {scheme}:// URI holds credentials, which would be stored. Put them in the environment.")
     filesystem, base = _bucket(f"{scheme}://{host}/")
     return filesystem, posixpath.join(base, inside).rstrip("/")
 
@@ -43,7 +50,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
     path = os.fspath(path)
     if path.startswith("file://"):
         return urlsplit(path).path
-    return path.rstrip("/") if is_uri(path) else os.path.abspath(os.path.expanduser(path))
+    return _checked(path).rstrip("/") if is_uri(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def info(path: str) -> fs.FileInfo:
@@ -87,7 +94,7 @@ def write(path: str, content: bytes | pa.Buffer, *, durable: bool = False) -> No
             stream.write(content)
         return
     folder, name = os.path.split(path)
-    partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
         os.makedirs(folder, exist_ok=True)
         with open(partial, "wb") as file:
@@ -110,6 +117,14 @@ def remove(path: str) -> None:
         filesystem.delete_dir(inside)
     elif kind == fs.FileType.File:
         filesystem.delete_file(inside)
+
+
+def remove_partials(folder: str) -> None:
+    """Delete what killed writers left half written. Only a folder's one writer may."""
+    if not is_uri(folder):
+        for name in listing(folder):
+            if name.endswith(PARTIAL):
+                remove(f"{folder}/{name}")
 
 
 def write_json(path: str, content: dict[str, Any], *, durable: bool = False) -> None:

@@ -25,6 +25,7 @@ from rayjobs.engine.products import fast_products
 from rayjobs.engine.weights import deserialise, load_part
 from rayjobs.errors import UserError, suggest
 from rayjobs.preparation import Preparation
+from rayjobs.redaction import printable
 from rayjobs.seeding import seed_everything
 
 
@@ -104,7 +105,7 @@ class Trained:
                 f"{type(self.task).__name__}.predict gave {len(results)} results for {len(block.rows)} rows."
             )
         for (kind, reason), count in block.notes.counts.items():
-            print(f"{block.piece.file}: {count:,} {kind}, {reason}", file=sys.stderr)
+            print(printable(f"{block.piece.file}: {count:,} {kind}, {reason}"), file=sys.stderr)
         return finite(list(results))
 
     def _source(self, name: str | None) -> Source:

@@ -5,19 +5,19 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 from pyarrow import fs
 
 import rayjobs
-from cluster.local import RAY, free_ports, head_environment, ray_process
+from cluster.local import free_ports, ray_process
 from rayjobs import checkpoints, runs, storage
 from rayjobs.report.page import write_report
 from rayjobs.status import status_of
+from tests.cluster.fixed import fixed_cluster, until
 from tests.support import (
     assert_same_experiment,
     assert_same_weights,
@@ -41,73 +41,18 @@ BUCKET = {
     "AWS_SECRET_ACCESS_KEY": "not-a-real-secret",
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
-    "RES_OPTIONS": "attempts:0",  # between nodes, torch's rendezvous looks up its peers' names
 }
-
-# `ray start --address` refuses to add a node to a cluster that is held to loopback.
-JOIN = """
-import signal, sys
-from ray._private import node, parameter
-ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
-settings = parameter.RayParams(gcs_address=sys.argv[1], num_cpus=2, num_gpus=0, object_store_memory=100 << 20, **ports)
-joined = node.Node(settings, head=False, spawn_reaper=False)
-print("Ray runtime started")
-signal.pause()
-"""
-
-
-def until(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while True:
-        with suppress(OSError):
-            if found := condition():
-                return found
-        assert time.monotonic() < deadline
-        time.sleep(0.3)
 
 
 @pytest.fixture(scope="module")
 def apart():
     """A fixed cluster of a head and two 2-CPU nodes. Each node sees an empty folder of its own in place of `folder`,
     which holds Ray's files and the tests'."""
-    with ExitStack() as stack:
-        folder = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="rj", dir="/tmp", ignore_cleanup_errors=True))
-        )
-        (folder / "ray_bootstrap_config.yaml").write_text("{}")
-        settings, (port, client) = head_environment(str(folder)) | BUCKET, free_ports(2)
-        common = [
-            "--block",
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-            "--dashboard-agent-listen-port=0",
-            f"--object-store-memory={100 << 20}",
-        ]
-        head = [
-            RAY,
-            "start",
-            "--head",
-            "--num-cpus=0",
-            "--include-dashboard=false",
-            f"--port={port}",
-            f"--ray-client-server-port={client}",
-        ]
-        stack.enter_context(ray_process([*head, *common], settings, folder / "head.log"))
-        until((folder / "ray/ray_current_cluster").exists)
+    with fixed_cluster(BUCKET) as (folder, reach, add):
         hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(folder)]
-
-        @contextmanager
-        def node(name):
-            line = [*hidden, sys.executable, "-c", JOIN, f"127.0.0.1:{port}"]
-            with ray_process(line, settings | {"PYTHONUNBUFFERED": "1"}, log := folder / f"{name}.log") as process:
-                until(lambda: process.poll() is not None or "Ray runtime started" in log.read_text(), 60)
-                assert process.poll() is None, log.read_text()
-                yield
-
-        stack.enter_context(node("first"))
-        stack.enter_context(node("second"))
-        reach = {name: value for name, value in settings.items() if name.startswith("RAY_")}
-        yield folder, reach | BUCKET | {"RAY_ADDRESS": f"127.0.0.1:{port}"}, node
+        node = partial(add, cpus=2, prefix=hidden)
+        with node("first"), node("second"):
+            yield folder, reach, node
 
 
 @contextmanager
@@ -153,7 +98,7 @@ def config_in(folder, root):
     )
 
 
-def test_what_cannot_work_fails_before_step_one(apart, starter):  # scenarios 12 and 19
+def test_what_cannot_work_fails_before_step_one(apart, starter):
     folder, reach, _ = apart
     config = config_in(folder, str(starter("lm") / "corpora"))
     for setting, wanted in (("resources.gpus=1", "2 CPU + 1 GPU"), ("resources.cpus=3", "3 CPU")):

@@ -29,7 +29,7 @@ def plain_loss(model, lines, source):
 
 @pytest.mark.parametrize("pairs", [8, 6])
 @pytest.mark.parametrize("lanes", [1, 2, 4, 8])
-def test_lanes_equal_one_large_batch(tmp_path, pairs, lanes):  # scenario 1
+def test_lanes_equal_one_large_batch(tmp_path, pairs, lanes):
     config = toy_config(tmp_path, batch={"lanes": lanes}, train={"steps": 1})
     lines = [" ".join(str(line + at) for at in range(2 if line < 4 else 40)) for line in range(pairs)]
     write_lines(tmp_path / "a.txt", lines)
@@ -189,6 +189,21 @@ def test_a_misspelt_metric_fails_before_step_one(tmp_path):
     with pytest.raises(rayjobs.UserError, match=r"no number called 'val_loss'\. Did you mean 'loss'"):
         train(toy_config(tmp_path, train={"metric": "val_loss"}), tmp_path / "run")
     assert history(tmp_path / "run") == []
+
+
+def test_in_process_a_debugger_stops_in_the_task(tmp_path):
+    stops, before = [], sys.gettrace()
+
+    def debugger(frame, *_):
+        if frame.f_code.co_name == "loss" and frame.f_locals["lane"].split == "train":
+            stops.append(frame.f_locals["lane"].step)
+
+    sys.settrace(debugger)
+    try:
+        train(toy_config(tmp_path, train={"steps": 2}), tmp_path / "run")
+    finally:
+        sys.settrace(before)
+    assert stops == [1, 2]
 
 
 def test_the_engine_never_imports_ray():

@@ -17,7 +17,7 @@ from rayjobs import checkpoints, runs, storage
 from rayjobs.config.loading import load_config
 from rayjobs.data.planner import Planner
 from rayjobs.locks import Lock
-from rayjobs.preview import preview
+from rayjobs.preview import as_text, preview
 from tests.support import (
     assert_same_run,
     assert_same_weights,
@@ -58,7 +58,7 @@ def signalled(config, folder, signals):
 @pytest.mark.parametrize(
     "kills", [[8], [12], [7, 19], [1]], ids=["mid-epoch", "at an epoch's end", "twice", "before any save"]
 )
-def test_sigkill_then_identical_losses_and_weights(tmp_path, kills):  # scenario 4
+def test_sigkill_then_identical_losses_and_weights(tmp_path, kills):
     config = rich_config(tmp_path)
     train(config, tmp_path / "reference")
     config = signalled(config, tmp_path, dict.fromkeys(kills, "SIGKILL"))
@@ -69,7 +69,7 @@ def test_sigkill_then_identical_losses_and_weights(tmp_path, kills):  # scenario
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_a_signal_saves_at_the_next_step(tmp_path, name):  # scenario 17
+def test_a_signal_saves_at_the_next_step(tmp_path, name):
     config = rich_config(tmp_path, save_every=1000)
     train(config, tmp_path / "reference")
     config = signalled(config, tmp_path, {20: name})
@@ -80,7 +80,7 @@ def test_a_signal_saves_at_the_next_step(tmp_path, name):  # scenario 17
     assert_same_run(tmp_path / "run", tmp_path / "reference")
 
 
-def test_kills_at_random_moments_while_saving_every_step(tmp_path):  # scenario 13
+def test_kills_at_random_moments_while_saving_every_step(tmp_path):
     config, out = rich_config(tmp_path, steps=150, save_every=1), tmp_path / "run"
     train(config, tmp_path / "reference")
     rng, kills = random.Random(0), 0
@@ -97,7 +97,7 @@ def test_kills_at_random_moments_while_saving_every_step(tmp_path):  # scenario 
 
 
 @pytest.mark.parametrize("damaged", ["model.safetensors", "training.safetensors", "rayjobs.json"])
-def test_a_damaged_checkpoint_is_named_and_never_starts_the_run_over(tmp_path, capsys, damaged):  # scenario 13
+def test_a_damaged_checkpoint_is_named_and_never_starts_the_run_over(tmp_path, capsys, damaged):
     config, out = rich_config(tmp_path), tmp_path / "run"
     train(config, tmp_path / "reference")
     train(config, out)
@@ -116,6 +116,15 @@ def test_a_damaged_checkpoint_is_named_and_never_starts_the_run_over(tmp_path, c
     assert history(out) == history(tmp_path / "reference")
 
 
+def test_a_changed_digit_in_a_manifest_is_noticed(tmp_path, capsys):
+    config, out = rich_config(tmp_path), tmp_path / "run"
+    train(config, out)
+    manifest = out / checkpoints.name_of(30) / checkpoints.MANIFEST
+    manifest.write_text(manifest.read_text().replace('"examples": 2', '"examples": 3'))
+    train(config, out)
+    assert f"{manifest} is damaged: its checksum differs; going back to step 25" in capsys.readouterr().err
+
+
 def test_losing_the_best_checkpoint_does_not_lose_the_run(tmp_path, capsys):
     config = toy_config(tmp_path, train={"steps": 6, "eval_every": 1, "metric": "score", "mode": "min"})
     config["task"]["scores"] = [1, 2]
@@ -125,7 +134,7 @@ def test_losing_the_best_checkpoint_does_not_lose_the_run(tmp_path, capsys):
     assert "the best so far is forgotten" in capsys.readouterr().err
 
 
-def test_resuming_seeks_and_replays_nothing(tmp_path, monkeypatch):  # scenario 4
+def test_resuming_seeks_and_replays_nothing(tmp_path, monkeypatch):
     config = toy_config(tmp_path, {"a": 500}, train={"steps": 1000, "log_every": 500, "trace": False})
     train(config, tmp_path / "run")
     planned, next_step = [], Planner.next_step
@@ -134,7 +143,7 @@ def test_resuming_seeks_and_replays_nothing(tmp_path, monkeypatch):  # scenario 
     assert planned == [1000, 1001]
 
 
-def test_schedule_and_patience_carry_on(tmp_path):  # scenario 5
+def test_schedule_and_patience_carry_on(tmp_path):
     config = toy_config(
         tmp_path,
         schedule={"type": "linear", "warmup": 5},
@@ -155,7 +164,7 @@ def test_schedule_and_patience_carry_on(tmp_path):  # scenario 5
     assert [line["lr"] for line in history(tmp_path / "run")][3:7] == pytest.approx([0.4, 0.5, 0.5, 0.5 * 6 / 7])
 
 
-def test_retention_keeps_the_best_and_the_last(tmp_path):  # scenario 14
+def test_retention_keeps_the_best_and_the_last(tmp_path):
     config = toy_config(
         tmp_path, train={"steps": 12, "eval_every": 1, "save_every": 1, "keep": 1, "metric": "score", "mode": "max"}
     )
@@ -186,7 +195,7 @@ def test_init_from_loads_a_part_and_refuses_what_does_not_fit(tmp_path):
     assert train(config, tmp_path / "child", {"init_from.part": "body", "train.steps": 2})["step"] == 2
 
 
-def test_a_full_disk_names_the_path_and_the_last_good_step(tmp_path, monkeypatch):  # scenario 15
+def test_a_full_disk_names_the_path_and_the_last_good_step(tmp_path, monkeypatch):
     config, write = rich_config(tmp_path, eval_every=1000), storage.write
     train(config, tmp_path / "reference")
 
@@ -220,7 +229,7 @@ def test_a_bucket_that_fails_for_a_while_is_tried_again(tmp_path, monkeypatch, c
     assert "and will try for 300 s: the server is away" in capsys.readouterr().err
 
 
-def test_reusing_a_folder(tmp_path, capsys):  # scenario 16
+def test_reusing_a_folder(tmp_path, capsys):
     config, out = signalled(toy_config(tmp_path), tmp_path, {4: "SIGTERM"}), tmp_path / "run"
     assert exit_code(start_training(config, out)) == 143
     before = (out / "config.yaml").read_text(), (out / "summary.json").read_text()
@@ -252,7 +261,7 @@ def test_a_folder_has_one_writer_and_is_never_someone_elses(tmp_path):
         train(config, tmp_path)
 
 
-def test_each_step_is_logged_once_with_a_late_source(tmp_path):  # scenario 18
+def test_each_step_is_logged_once_with_a_late_source(tmp_path):
     config = toy_config(tmp_path, {"a": 50, "late": 13}, batch={"lanes": 2}, train={"steps": 15, "save_every": 5})
     config["sources"]["late"]["ratio"] = {"shape": "stages", "values": [0, 1], "lengths": [9]}
     config, out = signalled(config, tmp_path, {8: "SIGKILL"}), tmp_path / "run"
@@ -269,9 +278,10 @@ def test_each_step_is_logged_once_with_a_late_source(tmp_path):  # scenario 18
         content = content[16 + size :]
     tagged = [(event.step, "loss/late" in {value.tag for value in event.summary.value}) for event in events[1:]]
     assert tagged == [(step, step >= 10) for step in range(1, 16)]
+    assert '"name":"late"' in (out / "report.html").read_text()
 
 
-def test_a_cycle_of_sources_survives_resume_and_follows_its_plan(tmp_path):  # scenario 33
+def test_a_cycle_of_sources_survives_resume_and_follows_its_plan(tmp_path):
     config = toy_config(tmp_path, {"a": 200, "b": 200}, batch={"lanes": 2}, train={"steps": 18, "eval_every": 3})
     for name, values in (("a", [1, 0]), ("b", [0, 1])):
         config["sources"][name]["ratio"] = {"shape": "stages", "values": values, "lengths": [4, 2], "repeat": True}
@@ -279,6 +289,7 @@ def test_a_cycle_of_sources_survives_resume_and_follows_its_plan(tmp_path):  # s
     assert [exit_code(start_training(config, out)) for _ in range(3)] == [143, 143, 0]
     assert sorted({line["step"] for line in trace(out) if line["source"] == "b"}) == [5, 6, 11, 12, 17, 18]
     assert [line["source"] for line in trace(out)] == list(chain(*preview(load_config(config))["mix"]["plan"]))
+    assert "ratios count lanes" in as_text(preview(load_config(config)))
     for name, count in (("a", 96), ("b", 48)):
         assert len({number for line in trace(out) if line["source"] == name for number in line["records"]}) == count
     assert {line["valid/count"] for line in history(out) if "valid/count" in line} == {42}

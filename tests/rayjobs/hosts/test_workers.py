@@ -18,7 +18,7 @@ from tests.support import (
 )
 
 
-def check_validation(gang, folder):  # scenario 2
+def check_validation(gang, folder):
     config = toy_config(folder, task="Fixed", batch={"lanes": 3}, train={"steps": 0})
     for size in (1, 4, 64):
         found = train_on(gang, config, folder / str(size), {"batch.eval_size": size}).best["metrics"]
@@ -53,7 +53,7 @@ class TestOneAndTwoWorkers:
         assert_same_run(tmp_path / "1", tmp_path / "here")
 
     @pytest.mark.parametrize("pairs", [8, 6])
-    def test_two_workers_accumulating_equal_one_batch(self, gang, tmp_path, pairs):  # scenario 1
+    def test_two_workers_accumulating_equal_one_batch(self, gang, tmp_path, pairs):
         config = toy_config(tmp_path, train={"steps": 1})
         write_lines(
             tmp_path / "a.txt",
@@ -68,7 +68,7 @@ class TestOneAndTwoWorkers:
     def test_validation_scores_each_record_once(self, gang, tmp_path, size):
         check_validation(gang[size], tmp_path)
 
-    def test_each_epoch_has_a_new_order_that_follows_the_seed(self, gang, tmp_path):  # scenario 3
+    def test_each_epoch_has_a_new_order_that_follows_the_seed(self, gang, tmp_path):
         config = toy_config(tmp_path, batch={"size": 10, "lanes": 2}, train={"steps": None, "epochs": 3})
         for shard in range(3):
             write_lines(tmp_path / f"shards/{shard}.txt", numbered(20, 20 * shard))
@@ -82,7 +82,7 @@ class TestOneAndTwoWorkers:
         assert all({number // 20 for number in epoch[:20]} == {0, 1, 2} for epoch in epochs)
         assert trace(tmp_path / "first") == trace(tmp_path / "again") != trace(tmp_path / "other")
 
-    def test_a_run_resumes_on_as_many_workers_or_fewer(self, gang, tmp_path):  # scenario 4
+    def test_a_run_resumes_on_as_many_workers_or_fewer(self, gang, tmp_path):
         config = toy_config(tmp_path, {"a": 50, "b": 13}, batch={"lanes": 2}, train={"steps": 30, "log_every": 4})
         config["task"]["dropout"] = 0.3
         for name in ("same", "fewer"):
@@ -93,14 +93,14 @@ class TestOneAndTwoWorkers:
         assert_same_run(tmp_path / "same", tmp_path / "reference")
         assert_same_experiment(tmp_path / "fewer", tmp_path / "reference")
 
-    def test_skipped_records_and_empty_lanes(self, gang, tmp_path):  # scenario 9
+    def test_skipped_records_and_empty_lanes(self, gang, tmp_path):
         config = toy_config(tmp_path, {"a": 20}, batch={"size": 1, "lanes": 2}, train={"steps": 20})
         write_lines(tmp_path / "a.txt", ["1 2 3 4 5 6 7" if line % 4 == 0 else f"{line} 1" for line in range(20)])
         config["task"]["most"] = 6
         self.both(gang, config, tmp_path)
         assert runs.read_summary(str(tmp_path / "2"))["sources"]["a"]["skipped"] == 5
 
-    def test_idle_heads_neither_hang_nor_decay(self, gang, tmp_path):  # scenario 10
+    def test_idle_heads_neither_hang_nor_decay(self, gang, tmp_path):
         config = toy_config(
             tmp_path,
             {"a": 50, "b": 20, "c": 20},
@@ -118,7 +118,7 @@ class TestOneAndTwoWorkers:
         }
         assert (moved["heads.b.weight"], moved["heads.c.weight"], moved["heads.c.bias"]) == (True, False, False)
 
-    def test_the_mix_is_reported_per_source(self, gang, tmp_path):  # scenario 32
+    def test_the_mix_is_reported_per_source(self, gang, tmp_path):
         config = toy_config(
             tmp_path,
             {"big": 1000, "small": 10},
@@ -139,10 +139,10 @@ class TestOneAndTwoWorkers:
         small = [number for line in trace(tmp_path / "2") if line["source"] == "small" for number in line["records"]]
         assert len({tuple(small[at : at + 10]) for at in range(0, 1000, 10)}) == 100
 
-    def test_a_bug_on_one_rank_is_reported_and_the_gang_lives_on(self, gang, tmp_path):  # scenario 31
+    def test_a_bug_on_one_rank_is_reported_and_the_gang_lives_on(self, gang, tmp_path):
         config = toy_config(tmp_path, batch={"lanes": 2})
         report = train_on(gang[2], config, tmp_path / "bad", {"task.fail_at": 2, "task.fail_rank": 1})
-        assert (report.status, report.users_error) == ("failed", False)
+        assert (report.status, report.blame) == ("failed", "run")
         assert report.error.count("File ") == 1
         assert report.error.endswith("ZeroDivisionError: the toy's own bug")
         assert train_on(gang[2], config, tmp_path / "good").status == "finished"
@@ -173,7 +173,7 @@ class TestOneAndTwoWorkers:
         )
         assert_same_experiment(tmp_path / "streamed", tmp_path / "here")
 
-    def test_a_killed_worker_is_replaced(self, gang, tmp_path):  # scenario 17
+    def test_a_killed_worker_is_replaced(self, gang, tmp_path):
         config = toy_config(tmp_path, batch={"lanes": 2}, train={"steps": 30, "save_every": 8})
         config["task"]["dropout"] = 0.3
         train_on(gang[2], config, tmp_path / "reference")
