@@ -1,10 +1,10 @@
 """The Transformer's training step beside a plain PyTorch GPT with the same weights and batches.
 
-On a GPU the model is GPT-2 small, and on a CPU a small one of the same form. The text is random words.
+On a GPU the model is GPT-2 small, compiled as in its recipe, and on a CPU a small one of the same form.
+The text is random words.
 """
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, engine_for, next_batches, race, run_steps
+from benchmarks.harness import ON_GPU, Row, Update, engine_for, race_steps
 from benchmarks.plain_gpt import PlainGPT
 from rayjobs.data.vocabulary import SPECIALS
 from rayjobs.models.lm.transformer import Transformer
 
-STEPS = 3
-# Dense bfloat16 TFLOP/s by NVIDIA's data sheets. The first entry found in a card's name counts.
+# Rated dense bfloat16 TFLOP/s. The first entry found in a card's name counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
@@ -39,7 +38,7 @@ class Size(NamedTuple):
 
 
 def chosen_size() -> Size:
-    if not torch.cuda.is_available():
+    if not ON_GPU:
         return Size("4x256 GPT", 8192, 256, 4, 4, 256, 8)
     # The float32 loop takes about 1.6 GB a window.
     gigabytes = torch.cuda.get_device_properties().total_memory / 1e9
@@ -58,31 +57,24 @@ def gpt_config(folder: Path, size: Size) -> dict[str, Any]:
         "sources": {"text": {"train": f"{folder}/train.txt"}},
         "batch": {"size": size.batch},
         "optimizer": {"type": "adamw", "lr": 6e-4, "clip": 1.0},
-        "train": {"steps": 100_000},
+        "train": {"steps": 100_000, "compile": ON_GPU},
     }
 
 
-def plain_loop(ours: Transformer, batches: list[tuple[Tensor, Tensor]], *, bfloat16: bool) -> Callable[[], None]:
+def plain_updates(ours: Transformer) -> list[Update]:
     model = PlainGPT(ours)
-    optimizer = torch.optim.AdamW(model.parameters(), 6e-4, fused=True)
 
-    def steps() -> None:
-        for inputs, targets in batches:
-            with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bfloat16):
-                loss = nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets)
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+    def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets)
 
-    return steps
+    return [Update(loss, torch.optim.AdamW(model.parameters(), 6e-4, fused=True), clip=1.0)]
 
 
 def arithmetic(size: Size, tokens_per_second: float, card: str) -> list[Row]:
     achieved = tokens_per_second * size.flops / 1e12
     found = [Row(f"model arithmetic, {size.name}", "TFLOP/s", achieved)]
     if peak := next((peak for name, peak in PEAKS.items() if name in card), None):
-        found.append(Row(f"share of the bf16 peak of {card}", "%", 100 * achieved / peak))
+        found.append(Row(f"share of the rated bf16 peak of {card}", "%", 100 * achieved / peak))
     return found
 
 
@@ -91,14 +83,14 @@ def rows() -> list[Row]:
     with tempfile.TemporaryDirectory() as folder, engine_for(gpt_config(Path(folder), size)) as engine:
         device, model = engine.group.device, engine.learner.model
         assert isinstance(model, Transformer) and model.words == size.words
-        batches = [
-            (each["inputs"].view(size.batch, size.window).to(device), each["targets"].to(device))
-            for each, _ in next_batches(engine, STEPS)
-        ]
-        loops = {"plain PyTorch, eager float32": plain_loop(model, batches, bfloat16=False)}
-        if device.type == "cuda":
-            loops["plain PyTorch, bf16 autocast"] = plain_loop(model, batches, bfloat16=True)
-        seconds = race(lambda: run_steps(engine, STEPS), *loops.values())
-    ours, *baselines = (STEPS * size.batch * size.window / each for each in seconds)
-    found = [Row(f"training, {size.name}", "tokens/s", ours, *each) for each in zip(baselines, loops, strict=True)]
-    return found + arithmetic(size, ours, torch.cuda.get_device_name(device)) if device.type == "cuda" else found
+        found = race_steps(
+            f"training, {size.name}",
+            "tokens/s",
+            engine,
+            baseline=lambda: plain_updates(model),
+            convert=lambda batch: (batch["inputs"].view(-1, size.window).to(device), batch["targets"].to(device)),
+            size=lambda batch: len(batch["targets"]),
+            steps=3 if ON_GPU else 2,
+            rounds=3 if ON_GPU else 5,
+        )
+    return found + arithmetic(size, found[0].ours, torch.cuda.get_device_name(device)) if ON_GPU else found

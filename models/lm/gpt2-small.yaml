@@ -15,5 +15,5 @@ sources:
 batch: {size: 512, unit: examples, lanes: 16}
 optimizer: {type: adamw, lr: 6e-4, betas: [0.9, 0.95], weight_decay: 0.1, decay: matrices, clip: 1.0}
 schedule: {type: cosine, warmup: 700, floor: 0.1}
-train: {steps: 19000, eval_every: 500}
+train: {steps: 19000, eval_every: 500, compile: true}
 resources: {workers: [1, 8], gpus: 1}
