@@ -1,7 +1,7 @@
 """The records of one worker's lanes, from memory or from blocks fetched ahead of need."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import islice
@@ -13,7 +13,7 @@ import pyarrow as pa
 from rayjobs.data.ordering import Order, Slice, Strand
 from rayjobs.data.planner import Deal, Planner
 from rayjobs.data.records import Records
-from rayjobs.data.store import BlockRef, in_file_order
+from rayjobs.data.store import BlockRef, joined
 
 LEG_BLOCKS = 256
 LEG_STEPS = 5_000
@@ -30,11 +30,17 @@ def fetch_here(refs: Sequence[BlockRef]) -> Iterator[pa.Table]:
 
 
 class _Loaded(NamedTuple):
-    """A strand's records and their lengths, and the rows of each of its slices."""
+    """A strand's records in the order of its slices, the bounds of those, and the tokens in each."""
 
     records: Records
-    lengths: np.ndarray
-    slices: list[np.ndarray]
+    bounds: list[int]
+    tokens: list[int]
+
+    @classmethod
+    def of(cls, order: Order, strand: Strand, blocks: Iterable[tuple[BlockRef, pa.Table]]) -> "_Loaded":
+        records, lengths = joined(blocks)
+        rows, bounds = order.cut_strand(strand, lengths)
+        return cls(records.take(rows), bounds.tolist(), np.add.reduceat(lengths[rows], bounds[:-1]).tolist())
 
 
 class _Held(Generic[T]):
@@ -94,8 +100,7 @@ class _Legs:
         for order, strand in leg:
             if self._closed:
                 return loaded
-            records, lengths = in_file_order(islice(arriving, len(strand.blocks)))
-            loaded.append(_Loaded(records, lengths, order.cut_strand(strand, lengths)))
+            loaded.append(_Loaded.of(order, strand, islice(arriving, len(strand.blocks))))
         next(arriving, None)  # lets the fetch end
         return loaded
 
@@ -112,16 +117,17 @@ class Feed:
 
     def records(self, deal: Deal) -> Records | None:
         source, part = deal
-        if part is None:
+        if part is None or part.empty:
             return None
-        if part.strand:
-            records, lengths, slices = self.held.get(source, part, self._legs.take)
-            rows = slices[part.turn]
+        if part.rows is None:
+            strand = self.held.get(source, part, self._legs.take)
+            records, tokens = strand.records.slice(*strand.bounds[part.turn : part.turn + 2]), strand.tokens[part.turn]
         else:
-            assert part.rows is not None
-            (records, lengths), rows = self.orders[source].whole, part.rows
-        self.served.update(examples=len(rows), tokens=int(lengths[rows].sum()))
-        return records.take(rows) if len(rows) else None
+            whole, lengths = self.orders[source].whole
+            records, tokens = whole.take(part.rows), int(lengths[part.rows].sum())
+        self.served["examples"] += len(records)
+        self.served["tokens"] += tokens
+        return records
 
     def close(self) -> None:
         self._legs.close()

@@ -143,10 +143,9 @@ class Order:
         # The last batch counts as half full, since each strand's count is rounded up.
         return SPARE * (batches - 0.5) * size / max(int(lengths.sum()), 1)
 
-    def cut_strand(self, strand: Strand, lengths: np.ndarray) -> list[np.ndarray]:
-        """The rows of each of a strand's slices, once its blocks are at hand."""
-        rows, bounds = self._batches(lengths, strand.size, strand.key, strand.slices)
-        return np.split(rows, bounds[1:-1])
+    def cut_strand(self, strand: Strand, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A strand's rows in the order of its slices, and their bounds, once its blocks are at hand."""
+        return self._batches(lengths, strand.size, strand.key, strand.slices)
 
     def _batches(self, lengths: np.ndarray, size: int, key: int, count: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Shuffled rows, and the bounds of their batches: `count` of them, if that is given."""

@@ -72,8 +72,13 @@ class Records:
     def take(self, rows: np.ndarray) -> "Records":
         return Records(self.table.take(rows) if self.table.num_columns else self.table, self.numbers[rows])
 
+    def slice(self, start: int, stop: int) -> "Records":
+        """Consecutive records, without a copy."""
+        return Records(self.table.slice(start, stop - start), self.numbers[start:stop])
+
     def column(self, name: str) -> pa.Array:
-        return self.table[name].combine_chunks()
+        column = self.table.column(name)
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
     def array(self, name: str) -> np.ndarray:
         """A column of numbers, or of arrays of one shape, as [records, ...]."""

@@ -131,12 +131,18 @@ def intact(folder: str, shards: Iterable[Shard]) -> bool:
     return all(storage.info(f"{folder}/{shard.file}").size == shard.bytes for shard in shards)
 
 
-def in_file_order(parts: Iterable[tuple[BlockRef, pa.Table]]) -> tuple[Records, np.ndarray]:
-    """Some blocks' records and their lengths, by number."""
+def joined(parts: Iterable[tuple[BlockRef, pa.Table]]) -> tuple[Records, np.ndarray]:
+    """Some blocks' records and their lengths."""
     parts = list(parts)
-    records = Records.concat([ref.records(table) for ref, table in parts])
+    lengths = np.concatenate([table[LENGTH].to_numpy() for _, table in parts])
+    return Records.concat([ref.records(table) for ref, table in parts]), lengths
+
+
+def in_file_order(parts: Iterable[tuple[BlockRef, pa.Table]]) -> tuple[Records, np.ndarray]:
+    """The same, by number."""
+    records, lengths = joined(parts)
     order = np.argsort(records.numbers)
-    return records.take(order), np.concatenate([table[LENGTH].to_numpy() for _, table in parts])[order]
+    return records.take(order), lengths[order]
 
 
 @lru_cache(maxsize=12)

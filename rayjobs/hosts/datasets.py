@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 from unittest.mock import patch
@@ -14,7 +15,8 @@ import ray.data
 from rayjobs.data.store import BlockRef
 from rayjobs.errors import RunFailed, UserError, users_traceback
 
-BLOCKS_PER_TASK = 16
+BLOCKS_PER_TASK = 64
+READS_AT_ONCE = 8
 UNRESERVED_TASKS = 2
 
 
@@ -50,18 +52,19 @@ def map_on_ray(
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = context.enable_auto_log_stats = False
     if not reserve_cpus:
-        options |= {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=UNRESERVED_TASKS)}
+        options |= {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=min(UNRESERVED_TASKS, len(items)))}
     for batch in dataset.map(apply, **options).iter_batches(
         batch_size=None, batch_format="pyarrow", prefetch_batches=1
     ):
-        for result in map(pickle.loads, batch["result"].to_pylist()):
+        for result in (pickle.loads(each.as_buffer()) for each in batch["result"]):
             if isinstance(result, UserError | RunFailed):
                 raise result
             yield result
 
 
 def _read_all(refs: Sequence[BlockRef]) -> list[pa.Table]:
-    return [ref.read() for ref in refs]
+    with ThreadPoolExecutor(READS_AT_ONCE) as readers:  # a bucket takes its time over each request
+        return list(readers.map(BlockRef.read, refs))
 
 
 def fetch_on_ray(refs: Sequence[BlockRef]) -> Iterator[pa.Table]:

@@ -76,6 +76,8 @@ def test_every_record_comes_once_a_pass(tmp_path_factory, sources, batch, memory
                 if records := feed.records(deal):
                     assert (records.padded("tokens")[:, 0] == records.numbers).all()
                     seen[deal.source] += records.numbers.tolist()
+                    assert feed.served == {"examples": len(records), "tokens": len(records.flat("tokens"))}
+                    feed.served.clear()
         for name, cursor in planner.position.cursors.items():
             if cursor.passes > before[name].passes:
                 assert sorted(seen[name]) == list(range(stores[name].records))
@@ -227,3 +229,24 @@ def test_a_source_that_starts_legs_later_is_found(streamed, monkeypatch):
     batches = [records for source, records in served if source == "a"]
     assert len(batches) == 20
     assert all((records.padded("tokens")[:, 0] == records.numbers).all() for records in batches)
+
+
+def test_every_kind_of_column_streams(tmp_path):
+    def columns(numbers):
+        return {
+            "number": numbers,
+            "grid": numbers[:, None, None] + np.arange(6).reshape(2, 3),
+            "text": [str(number) for number in numbers],
+            "list": [[number] * (number % 3) for number in numbers.tolist()],
+        }
+
+    shards = write_shards([(Records.of(columns(np.arange(90))), np.ones(90))], str(tmp_path), "part", 1000)
+    store = Store(str(tmp_path), 90, tuple(shards))
+    planner = planner_of({"a": store}, [1], Batch(size=4), memory=store.bytes / 2)
+    with closing(Feed(planner, range(1), 20, fetch_here)) as feed:
+        for records in (feed.records(*planner.next_step()) for _ in range(20)):
+            expected = columns(records.numbers)
+            assert all(np.array_equal(records.array(name), expected[name]) for name in ("number", "grid"))
+            assert records.values("text") == expected["text"]
+            assert records.lengths("list").tolist() == list(map(len, expected["list"]))
+            assert records.flat("list").tolist() == [each for some in expected["list"] for each in some]
