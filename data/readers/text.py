@@ -55,8 +55,8 @@ def _batches(piece: Piece) -> Iterator[list[bytes]]:
                 raise UserError(
                     f"{where(piece, number)}: a line is limited to {MAX_RECORD_BYTES >> 20} MiB. Split it with LF."
                 )
-            only_line = not position and len(lines) == 1 and not stream.peek(1)
-            yield chunk.splitlines() if only_line else lines
+            only_cr = not position and len(lines) == 1 and b"\r" in chunk and not stream.peek(1)
+            yield chunk.splitlines() if only_cr else lines
             position += len(chunk)
 
 

@@ -1,5 +1,6 @@
 """YAML and dotted overrides as plain data that remembers where each key was written."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -25,7 +26,8 @@ Key = tuple[str | int, ...]
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*")
 _NUMBER = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?$")
 _TAGS = re.compile(r"tag:yaml\.org,2002:(str|seq|map|int|float|bool|null)")
-_CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False, ".inf": math.inf, "-.inf": -math.inf}
+_CONSTANTS = {spelt: value for word, value in _WORDS.items() for spelt in (word, word.title(), word.upper())}
 
 
 class _Integer(int):
@@ -39,8 +41,8 @@ class _Float(float):
 def _scalar(text: str) -> Any:
     """YAML 1.2's reading, in which `1e-3` is a number and `no` is text. A number keeps its spelling, in case the
     setting turns out to be text."""
-    if text.lower() in _CONSTANTS:
-        return _CONSTANTS[text.lower()]
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
     if len(text) > 100 or not _NUMBER.match(text):
         return text
     digits = text.replace("_", "")

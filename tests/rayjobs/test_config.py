@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from rayjobs.config.document import Document, to_yaml
 from rayjobs.config.loading import dump_config, load_config, with_values
 from rayjobs.errors import UserError
 from tests.support import TOY
@@ -94,6 +95,11 @@ search: {{space: {{optimizer.lr: {{loguniform: [1e-5, 1e-2]}}}}}}
 def test_mistakes_get_their_line_and_remedy(load, text, message):
     with pytest.raises(UserError, match=message):
         load(text)
+
+
+def test_what_is_written_is_read_back():
+    values = {"a": [float("inf"), -float("inf"), ".inf", "nUll", "NULL", "1e5", "1_", 1e-7, True, None, "🙂"]}
+    assert Document.read("c.yaml", to_yaml(values).encode()).values == values
 
 
 def test_a_bad_override_is_named(load):
