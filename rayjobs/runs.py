@@ -31,6 +31,8 @@ def read_summary(folder: str) -> dict[str, Any]:
         return storage.read_json(f"{folder}/{SUMMARY}")
     except (FileNotFoundError, ValueError):
         return {}
+    except NotADirectoryError:
+        raise UserError(f"{folder} is not a folder. Name the one that was given as --out.") from None
 
 
 def update_summary(folder: str, changes: dict[str, Any]) -> dict[str, Any]:
@@ -94,7 +96,8 @@ def read_state(folder: str) -> dict[str, Any]:
 
 def _later_defaults(section: Any, before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """The defaults of the settings that did not exist yet when `before` was stored."""
-    fields, found = type(section).model_fields if isinstance(section, BaseModel) else {}, {}
+    fields = type(section).model_fields if isinstance(section, BaseModel) else {}
+    found: dict[str, Any] = {}
     for name, value in dict(section).items():
         key = f"{prefix}{name}"
         stored, current = (any(f"{each}.".startswith(f"{key}.") for each in keys) for keys in (before, now))
@@ -191,7 +194,7 @@ def run_folder(path: str | os.PathLike[str]) -> str:
     folder = folder if is_uri(folder) else os.path.realpath(folder)
     summary = read_summary(folder)
     if "trials" in summary:
-        if not summary["best"]:
+        if not summary.get("best"):
             raise UserError(f"no trial of the sweep in {folder} has finished yet.")
         return f"{folder}/trials/{checked_id(folder, summary['best']['id'])}"
     return folder
@@ -218,6 +221,10 @@ def locate(path: str | os.PathLike[str], checkpoint: str | int = "best") -> Loca
     """The weights that a run, sweep, checkpoint or export stands for: the `best`, the `last`, or a step's."""
     folder = run_folder(path)
     if storage.exists(f"{folder}/{checkpoints.MANIFEST}"):
+        if checkpoint not in ("best", "last"):
+            step = checkpoints.Checkpoint.open(folder).contents["progress"]["step"]
+            if str(step) != str(checkpoint):
+                raise UserError(f"{folder} holds only the weights of step {step}. For '{checkpoint}', name its run.")
         parent = os.path.dirname(folder)
         in_a_run = parent.endswith("/checkpoints") and not storage.exists(f"{folder}/{CONFIG}")
         return Located(os.path.dirname(parent) if in_a_run else folder, folder)

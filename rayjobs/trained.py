@@ -118,12 +118,15 @@ class Trained:
         folder = storage.absolute(folder)
         if storage.info(folder).is_file or storage.listing(folder):
             raise UserError(f"{folder} is not an empty folder. Name a new one.")
+        try:
+            storage.write_json(f"{folder}/{runs.EXPERIMENT}", {"state": self.task.state})
+        except OSError as error:
+            raise UserError(f"cannot write to {folder}: {error.strerror or error}. Name another folder.") from None
         with tempfile.TemporaryDirectory() as scratch:
             self.task.export(self.model, Path(scratch))
             own = [name for name, entry in storage.listing(scratch, recursive=True).items() if entry.is_file]
             for name in own:
                 storage.write(f"{folder}/{name}", storage.read(f"{scratch}/{name}"))
-        storage.write_json(f"{folder}/{runs.EXPERIMENT}", {"state": self.task.state})
         runs.write_config(folder, self.config)
         if ":" in self.config.task.type:
             runs.mark_as_mine(folder)

@@ -55,8 +55,8 @@ def test_the_best_model_has_the_score_that_was_stored(stored, name):
 def test_the_sweep_extends(stored, ray_cluster):
     before = runs.read_summary(str(stored / "sweep"))["trials"]
     after = rayjobs.tune(stored / "sweep.yaml", {"search.trials": 3}, out=stored / "sweep")["trials"]
-    for trial, expected in zip(after[:2], before, strict=True):
-        assert_holds(trial, expected)
+    for trial, expected in zip(after[:2], before, strict=True):  # a pruned trial may be promoted
+        assert_holds(trial, expected if expected["status"] == "finished" else {"params": expected["params"]})
     assert after[2]["status"] in ("finished", "pruned")
     assert len({trial["params"]["optimizer.lr"] for trial in after}) == 3
 

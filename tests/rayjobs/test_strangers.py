@@ -61,6 +61,14 @@ def test_their_task_is_not_needed_to_look_or_to_start_from_their_weights(theirs,
         assert rayjobs.load(out).config.task.type == "lm"
 
 
+def test_their_callbacks_are_never_loaded(theirs, tmp_path):
+    for file in theirs.rglob("config.yaml"):
+        edit(file, lambda config: config.update(tracking={"callbacks": [f"{theirs}/theirs.py:Toy"]}))
+    rayjobs.load(theirs / "sweep").export(tmp_path / "export")
+    assert rayjobs.load(tmp_path / "export").evaluate()["tokens"]
+    rayjobs.train(theirs / "train.yaml", out=tmp_path / "fork", in_process=True, fork=theirs / "run")
+
+
 @pytest.mark.parametrize("way", ["copied over", "linked"])
 def test_their_config_cannot_borrow_the_trust_in_my_run(theirs, tmp_path, way):
     train(toy_config(tmp_path), mine := tmp_path / "mine")
@@ -111,6 +119,16 @@ def test_a_pickle_in_place_of_the_weights_is_not_loaded(theirs, tmp_path):
     checkpoints.publish(str(theirs / "export"), {checkpoints.MODEL: pickled}, {"progress": {"step": 1}})
     with pytest.raises(rayjobs.RunFailed, match="is not a safetensors file"):
         rayjobs.load(theirs / "export")
+
+
+def test_a_wrong_path_or_step_is_a_plain_error(theirs):
+    for look in (rayjobs.load, status_of, write_report):
+        with pytest.raises(rayjobs.UserError, match=r"train\.yaml is not a folder"):
+            look(str(theirs / "train.yaml"))
+    with pytest.raises(rayjobs.UserError, match="holds only the weights of step 10"):
+        rayjobs.load(theirs / "export", checkpoint=3)
+    with pytest.raises(rayjobs.UserError, match=r"cannot write to .*: Not a directory"):
+        rayjobs.load(theirs / "export", checkpoint=10).export(theirs / "train.txt/inside")
 
 
 @pytest.mark.parametrize("name", [runs.CONFIG, runs.EXPERIMENT, checkpoints.MODEL, checkpoints.MANIFEST])

@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import random
+import re
 import secrets
 import shutil
 import signal
@@ -16,6 +17,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch._dynamo  # the optimisers import it, which each forked command would otherwise pay for
@@ -45,6 +47,7 @@ class Nodes:
 
     def _add(self):
         self.started.append(self._stack.enter_context(self._node(f"node{len(self.started)}", 1)).pid)
+        processes.AWAITED.update(self.started)
 
     def replace(self, worker):
         """Kill every process of a worker's node, as the loss of its machine would, and start another."""
@@ -65,7 +68,8 @@ def rounds(case, wanted, folder, rng, hit):
     with ExitStack() as stack:
         nodes = Nodes(case.nodes, stack) if case.nodes else None
         variables = nodes.reach if nodes else {}
-        twin = Ordeal(case, config, folder / "twin", variables, nodes)
+        plain = replace(case, in_process=True) if case.command == "prepare" else case  # the same shards, sooner
+        twin = Ordeal(plain, config, folder / "twin", variables, nodes)
         twin.undisturbed()
         idle = number = 0
         while blows := list((wanted - hit).elements()):
@@ -96,8 +100,8 @@ def soak(case, wanted, folder, seed):
     except Exception:
         fault = traceback.format_exc()
     finally:
-        while processes.kill(processes.descendants()):
-            time.sleep(0.1)
+        while left := processes.descendants():
+            processes.kill(left)
         with suppress(ChildProcessError):
             while True:
                 os.wait()
@@ -120,10 +124,10 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", default="", metavar="TEXT", help="the cases with this in their name")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
     parser.add_argument("--jobs", type=int, default=2, help="cases at a time")
     arguments = parser.parse_args()
-    if arguments.kills < 1 or not (cases := [case for case in CASES if arguments.only in case.name]):
+    if arguments.kills < 1 or not (cases := [case for case in CASES if re.search(arguments.only, case.name)]):
         parser.error(f"give at least one kill, and part of one of: {', '.join(case.name for case in CASES)}")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # so that each case still ends what it started

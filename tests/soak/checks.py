@@ -4,7 +4,6 @@ import json
 
 from rayjobs import checkpoints, runs
 from rayjobs.checkpoints import Checkpoint, Damaged
-from rayjobs.tuning.trials import load_trials
 from tests.support import assert_same_run, assert_same_weights, history, trace, weights
 
 
@@ -20,28 +19,33 @@ class Ledger:
         self.cache = cache
         self.newest = {}
         """By run: the step of its newest checkpoint."""
-        self.ended = {}
+        self.trials = {}
+        """By folder: the record of each trial."""
         self.shards = {}
         self.damaged = set()
         """Checkpoints that the soak itself damaged."""
 
     def review(self):
         faults = {run: self._fault(run) for run in run_folders(self.out)}
-        trials = load_trials(str(self.out))  # afterwards, since a trial is marked as pruned before it is cleared
-        for trial in trials:
-            if trial.status == "pruned":
-                faults.pop(self.out / "trials" / trial.id, None)
+        # Read afterwards, since a trial's record gives its checkpoints up before they are deleted.
+        trials = {file.parent: json.loads(file.read_text()) for file in self.out.glob(f"trials/*/{runs.TRIAL}")}
+        for run, trial in trials.items():
+            if trial["best"] and not trial["best"]["checkpoint"]:
+                faults[run], self.newest[run] = None, 0
         assert not any(faults.values()), [fault for fault in faults.values() if fault]
 
-        ended = {trial.id: trial for trial in trials if trial.status in ("finished", "pruned")}
-        assert self.ended.items() <= ended.items(), "a trial that had ended has changed"
+        for run, before in self.trials.items():
+            now = trials[run]
+            assert now["params"] == before["params"], f"{run} has other values"
+            assert now["rungs"][: len(before["rungs"])] == before["rungs"], f"{run} has lost a rung"
+            assert before["status"] != "finished" or now == before, f"{run} had finished, and has changed"
         shards = {
             file: file.stat().st_mtime_ns
             for receipt in self.cache.glob("*/[0-9]*.json")
             for file in receipt.parent.glob(f"{receipt.stem}-*.arrow")
         }
         assert self.shards.items() <= shards.items(), "a finished shard was lost or written again"
-        self.ended, self.shards = ended, shards
+        self.trials, self.shards = trials, shards
 
     def _fault(self, run):
         steps = checkpoints.published(str(run))

@@ -139,8 +139,10 @@ class Ordeal:
 
     def _damage(self, rng):
         """The newest checkpoint of a run that is under way, if it has another to go back to."""
+        self.ledger.review()
         for run in run_folders(self.out):
-            if run.name not in self.ledger.ended and len(steps := checkpoints.published(str(run))) > 1:
+            under_way = run == self.out or self.ledger.trials.get(run, {}).get("status") == "running"
+            if under_way and len(steps := checkpoints.published(str(run))) > 1:
                 folder = run / checkpoints.name_of(steps[-1])
                 self.unnamed = rng.choice(sorted(folder.glob("[!.]*")))
                 disk.damage(self.unnamed, rng)

@@ -17,6 +17,8 @@ PATIENCE = 300
 """Seconds for anything to happen. Only a hang takes that long."""
 LIBC = ctypes.CDLL(None, use_errno=True)
 PR_SET_CHILD_SUBREAPER = 36
+AWAITED = set()
+"""The children whose exit codes their starters collect."""
 
 
 def adopt_orphans():
@@ -25,10 +27,13 @@ def adopt_orphans():
 
 
 def descendants(root=None):
+    """The live ones. Dead orphans are also cleared away, as init would, since Ray takes a zombie for alive."""
     children = {}
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError):
             state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+            if state == "Z" and int(parent) == os.getpid() and int(pid) not in AWAITED:
+                os.waitpid(int(pid), os.WNOHANG)
             children.setdefault(int(parent), []).append((int(pid), state))
     found = list(children.get(root or os.getpid(), []))
     for pid, _ in found:
@@ -42,6 +47,7 @@ def kill(pids):
     for pid in ours:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+    assert_gone(ours)
     return bool(ours)
 
 
@@ -63,9 +69,9 @@ def assert_gone(among=None):
     deadline = time.monotonic() + 60
     while left := descendants() if among is None else descendants() & among:
         assert time.monotonic() < deadline, "left behind:\n" + "\n".join(
-            Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")[:200] for pid in left
+            Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()[:200] for pid in left
         )
-        time.sleep(0.1)
+        time.sleep(0.05)
 
 
 def _command(arguments, log, variables):
@@ -82,4 +88,5 @@ def start(arguments, log, variables):
     """A `rayjobs` command. One that needs no Ray is forked, to spare it the imports."""
     process = multiprocessing.get_context("fork").Process(target=_command, args=(arguments, log, variables))
     process.start()
+    AWAITED.add(process.pid)
     return process
