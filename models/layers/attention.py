@@ -36,7 +36,9 @@ def attend(
     """
     asked, held = queries.shape[1], keys.shape[1]
     allowed = None if mask is None else mask[:, None, None, :]
-    causal, short = causal and asked > 1, _is_short(queries, keys, dropout)
+    short = _is_short(queries, keys, dropout)
+    if asked == 1:  # as an expression, torch.compile would make `causal` symbolic, which the kernels refuse
+        causal = False
     if causal and (short or allowed is not None or asked != held):
         earlier = torch.ones(asked, held, dtype=torch.bool, device=keys.device).tril(held - asked)
         allowed, causal = earlier if allowed is None else allowed & earlier, False

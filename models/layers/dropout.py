@@ -34,7 +34,7 @@ def add_dropped(residual: Tensor, x: Tensor, rate: float, training: bool = True)
     if not training or not rate or not is_cheap(x, rate):
         return residual + dropout(x, rate, training)
     kept, scale = kept_mask(x, rate)
-    return torch.addcmul(residual, x, kept.mul_(scale))
+    return torch.addcmul(residual, x, kept, value=scale)
 
 
 class Dropout(nn.Dropout):

@@ -1,4 +1,4 @@
-"""Attention by whole matrices of scores. Over short rows on a CPU, torch's fused kernel takes three times as long."""
+"""Attention by whole matrices of scores. Over short rows on a CPU, that is quicker than torch's fused kernel."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ SAFE_SUMS = 1e-18, 1e18
 """Weights that add up to within this range have lost nothing to overflow or underflow, and nor will their products."""
 
 
-def _by_head(x: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+def _by_head(x: Tensor, scale: Tensor | float) -> Tensor:
     """[rows, length, heads, size] to [rows * heads, length, size], scaled on the way."""
     x = x.transpose(1, 2)
     return torch.mul(x, scale, out=x.new_empty(x.shape)).flatten(0, 1)
@@ -52,28 +52,29 @@ class ShortAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None, rate: float) -> Tensor:
-        rows, size = len(queries), queries.shape[3]
-        mixed = queries.new_empty(queries.shape)
+        rows, mixed = len(queries), queries.new_empty(queries.shape)
         bias = None if allowed is None else queries.new_zeros(allowed.shape).masked_fill_(~allowed, -math.inf)
-        queries, keys, values = _by_head(queries, math.log2(math.e) / size**0.5), _by_head(keys), _by_head(values)
+        # Constants ride on the copies. Queries and keys share the scores' scale, and values carry their gradients'.
+        half = math.sqrt(math.log2(math.e) / math.sqrt(queries.shape[3]))
+        back = half * math.log(2)
+        queries, keys, values = _by_head(queries, half), _by_head(keys, half), _by_head(values, back)
         weights, sums = _weights(queries, keys, bias, rows)
-        kept, ctx.gain = weights, 1.0
+        kept, gain = weights, 1.0
         if rate:
-            kept, ctx.gain = kept_mask(weights, rate)
+            kept, gain = kept_mask(weights, rate)
             kept.mul_(weights)
-        shares = (ctx.gain / sums).unflatten(0, (rows, -1))
-        torch.mul(_by_token(kept @ values, rows), shares.transpose(1, 2), out=mixed)
+        shares = (gain / sums).unflatten(0, (rows, -1))
+        torch.mul(_by_token(kept @ values, rows), shares.transpose(1, 2) / back, out=mixed)
         ctx.save_for_backward(queries, keys, values, weights, kept, shares, mixed)
+        ctx.mean_scale = back / gain
         return mixed
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_mixed: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, weights, kept, shares, mixed = ctx.saved_tensors
-        rows, size = len(mixed), mixed.shape[3]
         mean = ((d_mixed * mixed).sum(3, keepdim=True).transpose(1, 2) * shares).flatten(0, 1)
         d_mixed = _by_head(d_mixed, shares)
-        d_values = _over_queries(kept, d_mixed)
-        d_scores = (d_mixed @ values.mT).mul_(kept).addcmul_(weights, mean, value=-1 / ctx.gain)
-        d_queries, d_keys = (d_scores @ keys).mul_(size**-0.5), _over_queries(d_scores, queries).mul_(math.log(2))
-        return *(_by_token(each, rows) for each in (d_queries, d_keys, d_values)), None, None
+        d_scores = (d_mixed @ values.mT).mul_(kept).addcmul_(weights, mean, value=-ctx.mean_scale)
+        gradients = d_scores @ keys, _over_queries(d_scores, queries), _over_queries(kept, d_mixed)
+        return *(_by_token(each, len(mixed)) for each in gradients), None, None

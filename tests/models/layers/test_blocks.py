@@ -106,6 +106,15 @@ def test_asking_for_only_some_tokens_gives_their_outputs_and_gradients(shape, le
     assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (actual, expected)))
 
 
+def test_blocks_trace_whole_for_any_lengths():
+    decoder = scrambled(Decoder(replace(SHAPE, checkpoint=True), 16))
+    inputs = torch.randn(13, 16), Layout.of([9, 4]), Memory(torch.randn(5, 16), Layout.of([4, 1]))
+    expected = decoder(*inputs)
+    for block in decoder.blocks:
+        block.compile(backend="eager", fullgraph=True, dynamic=True)
+    assert_close(decoder(*inputs), expected)
+
+
 def test_checkpointing_changes_no_gradient_with_dropout_on():
     gradients = []
     for recompute in (False, True):
