@@ -45,7 +45,7 @@ def forked_config(config: Config, parent: runs.Located, step: int | None) -> Con
     before, wanted = (_changeable(Stages(each).at(step).model_dump(mode="json")) for each in (base, config))
     change = {"step": step, "set": {key: value for key, value in wanted.items() if before.get(key) != value}}
     remedy = f"A fork can change {CHANGEABLE}. For anything else, use init_from."
-    runs.refuse_changes(parent.run, experiment["settings"], runs.settings_of(base), ("changes",), remedy)
+    runs.refuse_changes(parent.run, experiment["settings"], runs.settings_of(base), ("changes",), remedy, config=base)
     return with_values(base, {"changes": [*earlier, change]})
 
 

@@ -2,9 +2,10 @@
 
 import math
 import os
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from rayjobs import runs, storage
 from rayjobs.config.schema import Config
@@ -14,7 +15,17 @@ from rayjobs.data.ordering import Order
 from rayjobs.data.planner import Planner
 from rayjobs.data.randomness import key_of
 from rayjobs.data.store import MANIFEST, Store
-from rayjobs.errors import UserError
+from rayjobs.errors import RunFailed, UserError
+
+Blame = Literal["input", "storage", "run"]
+
+
+class CannotWrite(RunFailed):
+    """The run's storage is full or out of reach."""
+
+
+def blame_for(error: BaseException) -> Blame:
+    return "input" if isinstance(error, UserError) else "storage" if isinstance(error, CannotWrite) else "run"
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,8 @@ class Job:
     steps: int
     parent: str | None = None
     """The checkpoint that `init_from` means."""
+    turn: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Tells this job from an earlier one for the same run, whose engine a worker may still hold."""
 
     def check_visible(self, node: str) -> None:
         """Every worker checks this before step 1, so that storage which is not shared never costs any training."""
@@ -44,11 +57,9 @@ class Instruction:
     """A stretch of training. Hosts keep stretches short, so that they can stop or prune a run between them."""
 
     until: int
-    """The step to stop at, with a checkpoint. A step that is past already just saves."""
+    """The step to stop at, with a checkpoint, leaving the folder free for another worker. A past step just saves."""
     seconds: float = math.inf
     """Report back after this long, at the end of a step."""
-    release: bool = False
-    """Once at `until`, give up the run's folder, since another worker may take it next."""
 
 
 @dataclass
@@ -64,7 +75,7 @@ class Report:
     """Of the latest evaluation."""
     notices: list[str] = field(default_factory=list)
     error: str | None = None
-    users_error: bool = False
+    blame: Blame = "run"
     printed: str = ""
     """What the task wrote to standard output, in a worker whose own is not the user's."""
     warned: str = ""

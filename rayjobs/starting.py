@@ -66,7 +66,7 @@ def resumable_state(config: Config, out: str) -> dict[str, Any] | None:
         return None
     # Until something has been scored, the score may still be chosen.
     free = () if runs.read_summary(out).get("best") else ("train.metric", "train.mode")
-    runs.refuse_changes(out, experiment["settings"], runs.settings_of(config), free)
+    runs.refuse_changes(out, experiment["settings"], runs.settings_of(config), free, config=config)
     return experiment["state"]
 
 

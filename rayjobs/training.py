@@ -201,7 +201,7 @@ def _line_text(line: dict[str, Any], steps: int) -> str:
 
 def _conclude(job: Job, report: Report, stop: StopRequest, display: Display, hint: str) -> dict[str, Any]:
     if report.status == "failed":
-        raise (UserError if report.users_error else RunFailed)(report.error)
+        raise (UserError if report.blame == "input" else RunFailed)(report.error)
     if report.status == "running":
         runs.update_summary(job.out, {"status": "stopped"})  # now, since a SIGKILL may follow while Ray shuts down
         raise Stopped(

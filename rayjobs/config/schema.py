@@ -124,6 +124,8 @@ class Train(Settings):
     """The decay of a moving average of the weights, which evaluation and export then use."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is float32 on a CPU and bfloat16 on a GPU, or scaled float16 where the card lacks it."""
+    compile: bool = False
+    """Train with `torch.compile`, block by block. It needs a C++ compiler, and draws other dropout masks."""
     trace: bool = False
     """Write each lane's records to `trace.jsonl`."""
 

@@ -60,9 +60,9 @@ class Search(Settings):
     algorithm: Literal["optuna", "random", "grid"] = "optuna"
     """Optuna's TPE, which also learns from pruned trials; random draws; or every combination of listed values."""
     scheduler: Literal["asha", "pbt", "none"] = "asha"
-    """Prune trials that fall behind; or replace them with forks of the best, in a population of `trials`."""
-    reduction: int = Field(default=2, ge=2)
-    """ASHA keeps one trial in this many at each rung, and rungs lie this factor apart."""
+    """Pause trials that fall behind; or replace them with forks of the best, in a population of `trials`."""
+    reduction: int = Field(default=3, ge=2)
+    """ASHA promotes one trial in this many at each rung, and rungs lie this factor apart."""
     grace: PositiveInt | None = None
     """No trial is pruned before this step. By default, the first evaluation."""
     concurrency: PositiveInt | None = None
@@ -72,9 +72,9 @@ class Search(Settings):
     mode: Literal["min", "max"] | None = None
     """Which way is better, in place of `train.mode`."""
     time: Duration | None = None
-    """Start no more trials once the sweep has run this long, over all its commands, and one has finished."""
+    """Start no more trials once the sweep has run this long, over all its commands. One still runs to its end."""
     target: float | None = None
-    """Start no more trials once one has finished with a score this good."""
+    """Stop as soon as a trial has finished with a score this good."""
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from rayjobs import checkpoints, runs, workloads
 from rayjobs.checkpoints import Checkpoint
@@ -212,7 +213,8 @@ class Engine:
         """Validate, and keep track of the best. Without validation records the latest weights count as best."""
         progress = self.progress
         score = Score.of(self.config, self.task, self.phase, last=self.phase is self.timeline.phases[-1])
-        with self.learner.average.applied():
+        # Uncompiled, as `rayjobs eval` is: decoding would compile anew for each length.
+        with self.learner.average.applied(), torch.compiler.set_stance("force_eager"):
             metrics = self.evaluator.run(self.job.valid, "valid", progress.step, progress.phase)
         value = progress.score = score.value(metrics) if self.job.valid else None
         if not self.learner.is_finite() or (value is not None and not math.isfinite(value)):

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rayjobs.job import Blame
+
 
 class WorkerLost(Exception):
     """Another worker is gone, so the group is of no more use."""
@@ -19,8 +21,7 @@ class Failure:
     """An error, in a form that travels between processes."""
 
     message: str
-    users: bool = False
-    """A mistake in the input, and not a bug."""
+    blame: Blame
 
 
 class PeerFailed(Exception):

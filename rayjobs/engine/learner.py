@@ -10,6 +10,7 @@ from rayjobs.checkpoints import MODEL, TRAINING, Checkpoint
 from rayjobs.config.schema import Config
 from rayjobs.data.randomness import key_of
 from rayjobs.engine.average import Average
+from rayjobs.engine.compiling import compile_in_place
 from rayjobs.engine.device import compute_type
 from rayjobs.engine.gradients import Entry, Gradients, Work
 from rayjobs.engine.group import Group
@@ -33,6 +34,8 @@ class Learner:
             weights = deserialise(Checkpoint.open(parent).weights())
             load_part(self.model, weights, config.init_from.part or task.init_part, parent)
         self.model.to(group.device)
+        if config.train.compile:
+            compile_in_place(self.model, group.device)
         owned = task.parameters(self.model)
         for name in config.optimizer.each.keys() - owned.keys():
             raise UserError(f"optimizer.each: the task has no optimiser '{name}'. {suggest(name, owned)}")

@@ -10,6 +10,7 @@ from rayjobs import checkpoints, runs
 from rayjobs.checkpoints import Checkpoint, Damaged
 from rayjobs.engine.history import History, finite
 from rayjobs.errors import RunFailed
+from rayjobs.job import CannotWrite
 from rayjobs.locks import Lock
 from rayjobs.settings import is_uri
 
@@ -23,17 +24,26 @@ class Recorder:
         self.out = out
         self.keep = keep
         self.notices: list[str] = []
-        # A killed driver's workers live on for a moment.
-        self.lock = Lock(f"{out}/.writer", wait=OLD_WRITER_SECONDS)
+        self.lock: Lock | None = None
+        self.hold()
         try:
             self.latest = self._newest_whole()
             self.history = History(out, self.latest.contents["history"] if self.latest else {})
         except BaseException:
-            self.lock.close()
+            self.release()
             raise
         self.good_step: int | None = self.latest.contents["progress"]["step"] if self.latest else None
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
+
+    def hold(self) -> None:
+        # A killed driver's workers live on for a moment.
+        self.lock = self.lock or Lock(f"{self.out}/.writer", wait=OLD_WRITER_SECONDS)
+
+    def release(self) -> None:
+        if self.lock:
+            self.lock.close()
+        self.lock = None
 
     def _newest_whole(self) -> Checkpoint | None:
         """The newest whose best weights are whole too, since it resumes exactly. Failing that, the newest alone."""
@@ -110,6 +120,7 @@ class Recorder:
             deadline = time.monotonic() + (OUTAGE_SECONDS if is_uri(self.out) else 0)
             for attempt in count():
                 try:
+                    assert self.lock
                     self.lock.verify()
                     return write()
                 except OSError as error:
@@ -135,17 +146,17 @@ class Recorder:
         except OSError as error:
             raise self.cannot_write(error) from None
 
-    def cannot_write(self, error: OSError) -> RunFailed:
+    def cannot_write(self, error: OSError) -> CannotWrite:
         good = (
             "There is no checkpoint yet"
             if self.good_step is None
             else f"The last good checkpoint is at step {self.good_step}"
         )
-        return RunFailed(
+        return CannotWrite(
             f"cannot write {error.filename or self.out}: {error.strerror or error}. {good}; the same command resumes."
         )
 
     def close(self) -> None:
         self._thread.shutdown()
         self.history.close()
-        self.lock.close()
+        self.release()

@@ -32,6 +32,8 @@ class Worker:
     def carry_out(self, job: Job, instruction: Instruction, interrupted: Callable[[], bool] = lambda: False) -> Report:
         try:
             engine = self.engine if self.engine and self.engine.job is job else self._open(job)
+            if self.recorder:
+                self.recorder.hold()
             deadline = time.monotonic() + instruction.seconds
             with fast_products(self.group.device):
                 report = engine.advance(instruction.until, lambda: interrupted() or time.monotonic() >= deadline)
@@ -39,8 +41,10 @@ class Worker:
             if self.recorder and str(error.filename).startswith(job.out):
                 raise self.recorder.cannot_write(error) from None
             raise
-        if report.status != "running" or (instruction.release and report.step >= instruction.until):
+        if report.status != "running":
             self.close()
+        elif self.recorder and report.step >= instruction.until:
+            self.recorder.release()
         return report
 
     def _open(self, job: Job) -> Engine:

@@ -30,6 +30,7 @@ def private_environment() -> dict[str, str]:
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
         "RAY_prestart_worker_first_driver": "0",  # `init` would wait for idle workers that no actor of ours can use
+        "RAY_worker_niceness": "0",  # or any other busy program would take nearly all of training's CPU time
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "no_proxy": bypass,

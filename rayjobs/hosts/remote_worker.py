@@ -13,7 +13,7 @@ from rayjobs.engine.group import Failure, Group, PeerFailed, WorkerLost
 from rayjobs.engine.worker import Worker
 from rayjobs.errors import RunFailed, UserError, users_traceback
 from rayjobs.hosts.omens import Omens
-from rayjobs.job import Instruction, Job, Report
+from rayjobs.job import Instruction, Job, Report, blame_for
 
 MAX_PRINTED = 20_000
 
@@ -58,7 +58,7 @@ class RemoteWorker(Worker):
             failure = error.failure
         except (Exception, SystemExit) as error:
             plain = isinstance(error, UserError | RunFailed)
-            failure = Failure(str(error) if plain else users_traceback(error), isinstance(error, UserError))
+            failure = Failure(str(error) if plain else users_traceback(error), blame_for(error))
             self.group.share(failure)
         self.close()
-        return Report("failed", error=failure.message, users_error=failure.users)
+        return Report("failed", error=failure.message, blame=failure.blame)

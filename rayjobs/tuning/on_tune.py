@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 from ray import tune
@@ -20,6 +20,7 @@ from rayjobs.tuning.policy import Policy
 from rayjobs.tuning.slot import Assignment, Slot
 from rayjobs.tuning.trials import Trial
 
+T = TypeVar("T")
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
@@ -29,23 +30,35 @@ _TUNE_SETTINGS = {
 
 
 class _Dispatch(Searcher):
-    """Each Tune trial is one turn of one of our trials in a slot. One that loses its slot gets another turn."""
+    """Each Tune trial is one turn of one of our trials in a slot. One that is promoted, or has lost its slot, gets
+    another turn."""
 
-    def __init__(self, policy: Policy, resources: Resources, stopping: Callable[[], bool]) -> None:
+    def __init__(self, policy: Policy, resources: Resources, stop: Callable[[], bool]) -> None:
         super().__init__()
         self.policy = policy
         self.resources = resources
-        self.stopping = stopping
+        self.stop = stop
+        self.error: BaseException | None = None
         self.turns: dict[str, tuple[Trial, Assignment, Gang | None]] = {}
         self.gangs: list[Gang] = []
         self.dismissed: list[Gang] = []
         self.heard: set[str] = set()
 
+    def stopping(self) -> bool:
+        return self.error is not None or self.stop() or self.policy.is_over()
+
+    def ask(self, method: Callable[..., T], *arguments: Any) -> T | None:
+        """Call the policy. Its error ends the sweep in good order; Tune would wrap it and leave trials unsaved."""
+        try:
+            return method(*arguments)
+        except Exception as error:
+            self.error = self.error or error
+            return None
+
     def suggest(self, trial_id: str) -> Any:
-        if self.stopping() or not (started := self.policy.start_next()):
-            for idle in (
-                self._idle_gangs() if self.turns and not self.policy.pauses else []
-            ):  # the sweep is winding down, so let their nodes go
+        if self.stopping() or not (started := self.ask(self.policy.start_next)):
+            winding_down = self.turns and self.policy.search.scheduler != "pbt"
+            for idle in self._idle_gangs() if winding_down else []:  # let their nodes go
                 self.gangs.remove(idle)
                 self.dismissed.append(idle)
                 idle.dismiss()
@@ -56,7 +69,7 @@ class _Dispatch(Searcher):
             if not self._idle_gangs():
                 self.gangs.append(Gang(self.resources))
             gang = self._idle_gangs()[0]
-        assignment = Assignment(packed(job), job.steps, tuple(rungs), gang.line if gang else None, self.policy.pauses)
+        assignment = Assignment(packed(job), job.steps, tuple(rungs), gang.line if gang else None)
         self.turns[trial_id] = trial, assignment, gang
         return {"assignment": assignment}
 
@@ -73,7 +86,7 @@ class _Dispatch(Searcher):
         trial, _, _ = self.turns.pop(trial_id)
         self.heard.discard(trial_id)
         if error and not self.stopping():
-            self.policy.lost(trial)
+            self.ask(self.policy.lost, trial)
 
     def close_gangs(self, *, patient: bool) -> None:
         for gang in self.gangs + self.dismissed:
@@ -84,6 +97,8 @@ class _Dispatch(Searcher):
 
 
 class _Pruner(FIFOScheduler):
+    """A pause is a STOP to Tune, whose own PAUSE would copy a checkpoint and may replace the warm actor."""
+
     def __init__(self, dispatch: _Dispatch) -> None:
         super().__init__()
         self.dispatch = dispatch
@@ -91,7 +106,8 @@ class _Pruner(FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         self.dispatch.heard.add(trial.trial_id)
         ours, outcome = self.dispatch.turns[trial.trial_id][0], result["outcome"]
-        return self.CONTINUE if self.dispatch.policy.hear(ours, outcome.report, outcome.rung) else self.STOP
+        goes_on = self.dispatch.ask(self.dispatch.policy.hear, ours, outcome.report, outcome.rung)
+        return self.CONTINUE if goes_on else self.STOP
 
 
 class _Stopper(tune.Stopper):
@@ -113,12 +129,7 @@ class _Stopper(tune.Stopper):
 
 def run_on_tune(policy: Policy, resources: Resources, slots: int, stop: Callable[[], bool], *, attached: bool) -> None:
     """Until the policy has nothing more to start, or `stop` says so."""
-    aborted = False
-
-    def stopping() -> bool:
-        return aborted or stop() or policy.hopeless()
-
-    dispatch, waiting = _Dispatch(policy, resources, stopping), Waiting(resources, policy.display)
+    dispatch, waiting = _Dispatch(policy, resources, stop), Waiting(resources, policy.display)
     # A slot that only passes messages to a gang holds none of the CPUs that the gangs need.
     needs = worker_needs(resources) if resources.worker_range[1] == 1 else {"node:__internal_head__": 0.001}
     with ExitStack() as stack:
@@ -135,7 +146,7 @@ def run_on_tune(policy: Policy, resources: Resources, slots: int, stop: Callable
             num_samples=-1,
             search_alg=ConcurrencyLimiter(dispatch, slots),
             scheduler=_Pruner(dispatch),
-            stop=_Stopper(stopping),
+            stop=_Stopper(dispatch.stopping),
             resources_per_trial=tune.PlacementGroupFactory([needs]),
             reuse_actors=True,
             raise_on_failed_trial=False,
@@ -145,10 +156,12 @@ def run_on_tune(policy: Policy, resources: Resources, slots: int, stop: Callable
         try:
             while not wait([running], timeout=0.1).done:
                 waiting.check(dispatch.idle)
-        except BaseException:
-            aborted = True
+        except BaseException as error:
+            dispatch.error = error
             raise
         running.result()
         for trial, assignment, gang in dispatch.turns.values():
             if gang and trial.status == "running":
                 gang.save(assignment.job)
+        if dispatch.error:
+            raise dispatch.error

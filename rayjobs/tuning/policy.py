@@ -1,7 +1,5 @@
 """A sweep's decisions: which trial runs next, which goes on, and when to stop. It knows nothing of Ray."""
 
-import json
-import time
 from typing import Any
 
 from rayjobs import runs, starting, storage
@@ -13,21 +11,20 @@ from rayjobs.data.portions import Mapper
 from rayjobs.display import Display, number
 from rayjobs.engine.schedule import Timeline
 from rayjobs.errors import RunFailed, UserError
-from rayjobs.job import Job, Report, run_length
+from rayjobs.job import Job, Report, blame_for, run_length
 from rayjobs.preparation import Preparation
 from rayjobs.settings import seconds_of
+from rayjobs.tuning.ledger import Ledger
 from rayjobs.tuning.proposals import Proposals
-from rayjobs.tuning.pruning import rungs_of, survives
+from rayjobs.tuning.pruning import Ladder, rungs_of
 from rayjobs.tuning.trials import Trial, load_trials, ranked, trial_id
 
-SUMMARY_SECONDS = 2
 FEW_FAILURES, MANY_FAILURES = 4, 10
-RULE = "the best evaluation of each trial that ran to its end"
 
 
 class Policy:
-    pauses = False
-    """Whether a trial gives up its slot at each rung."""
+    """Every decision follows from the trials' records, which are saved as they change. A paused trial's status is
+    `pruned`, which it keeps unless it is promoted."""
 
     def __init__(
         self,
@@ -46,7 +43,7 @@ class Policy:
         self.callbacks = callbacks or Callbacks([], display.say)
         self.proposals = Proposals(config, search)
         self._prepared: dict[str, starting.Prepared] = {}
-        preparation = starting.checked_preparation(config, str(config.cache))
+        preparation = Preparation(config, str(config.cache))
         self.prepared = self._prepare(preparation)
         if not self.prepared[2]:
             raise UserError(
@@ -55,38 +52,18 @@ class Policy:
         # Epochs would give a trial with a smaller main share more steps.
         steps = run_length(config, self.prepared[1])
         self.config = with_values(config, {"train.steps": steps, "search": None})
-        self.rungs = rungs_of(
-            search, Timeline.of(preparation.task.phases(), steps, config.train.eval_every).evaluations()
-        )
-        self._claim(steps)
-        self.trials = load_trials(out)
+        timeline = Timeline.of(preparation.task.phases(), steps, config.train.eval_every)
+        self.rungs = rungs_of(search, timeline.evaluations())
+        self.ledger = Ledger(out, self.config, search, starting.data_of(self.prepared))
+        self.trials = load_trials(out, search.space)
+        self.winner = next(iter(ranked([trial for trial in self.trials if trial.status == "finished"])), None)
         self.users_error = False
+        self.hopeless = False
+        """Whether a fault seems to hit every trial."""
         self._written: Trial | None = None
-        self._seconds_before, self._started, self._summarised = (
-            runs.read_summary(out).get("seconds", 0),
-            time.monotonic(),
-            0.0,
-        )
         self.queue = [trial for trial in self.trials if trial.status in ("running", "stopped", "failed")]
         for trial in self.queue:
             trial.status, trial.ended, trial.losses = "stopped", None, 0
-
-    def _claim(self, steps: int) -> None:
-        search = self.search.model_dump(
-            mode="json", exclude={"concurrency", "target", "time", "space"} | (set() if self.pauses else {"trials"})
-        )
-        settings = runs.settings_of(self.config) | {f"search.{key}": value for key, value in search.items()}
-        settings |= {f"search.space.{key}": each.model_dump() for key, each in self.search.space.items()}
-        now = json.loads(
-            json.dumps({"settings": settings | {"train.steps": steps}, "data": starting.data_of(self.prepared)})
-        )
-        before = runs.read_experiment(self.out)
-        if before and "state" in before:
-            raise UserError(f"{self.out} holds a run. Resume it with `rayjobs train`, or choose another --out.")
-        if before and storage.exists(f"{self.out}/trials"):
-            runs.refuse_changes(self.out, before["settings"] | before["data"], now["settings"] | now["data"])
-        runs.write_experiment(self.out, now)
-        runs.mark_as_mine(self.out)
 
     def _prepare(self, preparation: Preparation) -> starting.Prepared:
         """Trials that agree on their encoding share one set of records, fixed for the whole sweep."""
@@ -97,42 +74,42 @@ class Policy:
             self._prepared[key] = starting.prepare(preparation, self.mapper)
         return self._prepared[key]
 
-    @property
-    def seconds(self) -> float:
-        return round(self._seconds_before + time.monotonic() - self._started, 3)
+    def config_of(self, trial: Trial) -> Config:
+        changes = [*(change.model_dump() for change in self.config.changes), *trial.changes]
+        values = (trial.start or trial.params) | {"changes": sorted(changes, key=lambda change: change["step"])}
+        return with_values(self.config, values, f"trial {trial.id}")
 
-    def winner(self) -> Trial | None:
-        return next(iter(ranked([trial for trial in self.trials if trial.status == "finished"])), None)
+    # What runs next
 
-    def out_of_budget(self) -> bool:
-        """Whether the target is reached or the time is spent. Either way there must be a winner to show."""
-        if not (winner := self.winner()) or not (best := winner.best):
-            return False
-        target = self.search.target
-        reached = target is not None and winner.as_cost(best["value"]) <= winner.as_cost(target)
-        return reached or (self.search.time is not None and self.seconds >= seconds_of(self.search.time))
+    def is_over(self) -> bool:
+        """Whether even the trials that are under way should stop."""
+        winner, target = self.winner, self.search.target
+        reached = winner and winner.cost is not None and target is not None and winner.cost <= winner.as_cost(target)
+        return self.hopeless or bool(reached)
+
+    def _out_of_time(self) -> bool:
+        return self.search.time is not None and self.ledger.seconds >= seconds_of(self.search.time)
+
+    def unstarted(self) -> int:
+        """Once the time is spent, only as many start as it takes to have a winner."""
+        if self._out_of_time() and any(trial.status not in ("diverged", "failed") for trial in self.trials):
+            return 0
+        return max(self.proposals.total - len(self.trials), 0)
+
+    def _ladder(self) -> Ladder:
+        return Ladder(self.trials, self.search.reduction, closing=not self.unstarted())
+
+    def _promotable(self) -> Trial | None:
+        return None if self.winner and self._out_of_time() else self._ladder().promotable(len(self.rungs))
 
     def remaining(self) -> int:
-        """How many more trials there are to start."""
-        return len(self.queue) + (0 if self.out_of_budget() else max(self.proposals.total - len(self.trials), 0))
-
-    def hopeless(self) -> bool:
-        """Whether a fault seems to hit every trial: several failed, none got further, and no one value is to blame."""
-        failed = [trial for trial in self.trials if trial.status == "failed"]
-        if len(failed) < FEW_FAILURES:
-            return False
-        furthest = max(trial.step for trial in failed)
-        if any(trial.status == "finished" or trial.step > furthest for trial in self.trials):
-            return False
-        varied = [key for key, each in self.search.space.items() if len(each.values) > 1]
-        return len(failed) >= MANY_FAILURES or not any(
-            all(trial.params[key] == failed[0].params[key] for trial in failed) for key in varied
-        )
+        """How many trials are known to need a slot."""
+        return 0 if self.is_over() else len(self.queue) + self.unstarted() + bool(self._promotable())
 
     def start_next(self) -> tuple[Trial, Job, list[int]] | None:
         """The next trial, its job and the rungs ahead of it; or None, if there is nothing to start for now."""
-        while not self.hopeless() and (trial := self._next_trial()):
-            trial.status, trial.error = "running", None
+        while not self.is_over() and (trial := self._next_trial()):
+            trial.status, trial.error, trial.ended = "running", None, None
             trial.save(self.out)
             try:
                 config = self.config_of(trial)
@@ -140,138 +117,119 @@ class Policy:
                 prepared = self._prepare(Preparation(config, str(config.cache)))
                 job, _ = starting.open_run(config, trial.folder(self.out), prepared, resuming=state is not None)
             except (UserError, RunFailed) as error:
-                self.hear(trial, Report("failed", error=str(error), users_error=isinstance(error, UserError)))
+                self.hear(trial, Report("failed", error=str(error), blame=blame_for(error)))
                 continue
             self.callbacks.start(job.out, self.out)
-            reached = {step for step, _ in trial.rungs}
-            return trial, job, [rung for rung in self.rungs if rung not in reached and rung < job.steps]
+            return trial, job, self.rungs[len(trial.rungs) :]
         return None
 
     def _next_trial(self) -> Trial | None:
         if self.queue:
             return self.queue.pop(0)
-        if self.remaining():
-            return self._new_trial()
-        pruned = [trial for trial in self.trials if trial.status == "pruned"]
-        if pruned and not any(trial.status in ("finished", "running") for trial in self.trials):
-            # Every trial that was let through diverged or failed, so the best of the rest runs to its end.
-            trial = ranked(pruned)[0]
-            trial.rungs += [(rung, trial.rungs[-1][1]) for rung in self.rungs[len(trial.rungs) :]]
-            trial.ended = None
+        if trial := self._promotable():
+            if not trial.has_checkpoint:
+                self._discard(trial)  # again, in case a kill cut that short. It will retrace its steps exactly
             return trial
-        return None
+        return self._new_trial() if self.unstarted() else None
 
     def _new_trial(self) -> Trial:
         self.trials.append(Trial(trial_id(len(self.trials)), self.proposals.next(self.trials)))
         return self.trials[-1]
 
-    def config_of(self, trial: Trial) -> Config:
-        changes = [*(change.model_dump() for change in self.config.changes), *trial.changes]
-        values = (trial.start or trial.params) | {"changes": sorted(changes, key=lambda change: change["step"])}
-        return with_values(self.config, values, f"trial {trial.id}")
-
-    def _at_rung(self, trial: Trial, rung: int, report: Report) -> str:
-        """The trial's status from here."""
-        assert trial.cost is not None
-        trial.rungs.append((rung, trial.cost))
-        return "running" if survives(trial, self.trials, self.search.reduction) else "pruned"
+    # What the trials report
 
     def hear(self, trial: Trial, report: Report, rung: int | None = None) -> bool:
         """Take a trial's report, made at `rung` or between two. Returns whether the trial goes on."""
         self.display.relay(report, f"trial {trial.id}: ")
         self.callbacks.log(trial.folder(self.out), report.lines)
         if report.status == "failed":
-            trial.error, self.users_error = report.error, report.users_error
+            if report.blame == "storage":  # it would hit the other trials too, and this one has done no wrong
+                raise RunFailed(report.error)
+            trial.error, self.users_error = report.error, report.blame == "input"
         else:
             trial.step, trial.best = report.step, report.best
-        status = report.status
-        if status == "running" and rung is not None and trial.cost is not None:
-            status = self._at_rung(trial, rung, report)
-            if status in ("running", "stopped"):
-                trial.status = status
-                trial.save(self.out)
-        if status not in ("running", "stopped"):
-            self._end(trial, status)
-        self.summarise("running")
-        return status == "running"
+        if report.status != "running":
+            self._end(trial, report.status)
+        elif rung is not None:
+            self._at_rung(trial, rung, report)
+        if self.winner is not self._written or self.ledger.is_stale(len(self.trials)):
+            self.summarise("running")
+        return trial.status == "running"
+
+    def _at_rung(self, trial: Trial, rung: int, report: Report) -> None:
+        assert trial.cost is not None
+        trial.rungs.append((rung, trial.cost))
+        if (ladder := self._ladder()).goes_on(trial):
+            return trial.save(self.out)
+        self._end(trial, "pruned", "paused")
+        for each in ladder.far_behind(len(trial.rungs) - 1):
+            if each.has_checkpoint:
+                self._discard(each)
 
     def lost(self, trial: Trial) -> None:
         """Its slot is gone, so it goes back to the front of the queue."""
         trial.losses += 1
         if trial.losses > self.config.resources.restarts:
-            self.hear(
-                trial,
-                Report("failed", error=f"its worker was lost {trial.losses} times; it may be running out of memory."),
-            )
+            error = f"its worker was lost {trial.losses} times; it may be running out of memory."
+            self.hear(trial, Report("failed", error=error))
             return
         self.display.say(f"trial {trial.id} lost its worker, and resumes from its last checkpoint")
         trial.status = "stopped"
         self.queue.insert(0, trial)
 
-    def _end(self, trial: Trial, status: str) -> None:
-        trial.status, trial.ended = status, self.seconds
-        changes: dict[str, Any] = {"status": status, "error": trial.error}
-        if discarded := status in ("pruned", "diverged"):
-            trial.best = trial.best and trial.best | {"checkpoint": None}
-            changes |= {"best": trial.best, "checkpoint": None}
+    def _end(self, trial: Trial, status: str, word: str | None = None) -> None:
+        trial.status, trial.ended = status, self.ledger.seconds
+        runs.update_summary(trial.folder(self.out), {"status": status, "error": trial.error})
         trial.save(self.out)
-        runs.update_summary(trial.folder(self.out), changes)
         self.callbacks.end(trial.folder(self.out))
-        if discarded:
-            storage.remove(f"{trial.folder(self.out)}/checkpoints")
-        if trial is self.winner():
-            self._summarised = 0.0
-        if trial.error:
+        if status == "finished":
+            self.winner = min(filter(None, (self.winner, trial)), key=lambda each: (each.cost, int(each.id)))
+        elif status == "diverged":
+            self._discard(trial)
+        elif status == "failed":
             self.display.record(f"trial {trial.id}: {trial.error}")
+            self.hopeless = self._hits_every_trial()
         params = " ".join(f"{key}={number(value)}" for key, value in trial.params.items())
         score = f", {trial.best['metric']} {number(trial.value)}" if trial.best and trial.value is not None else ""
-        done = sum(each.ended is not None for each in self.trials)
         self.display.progress(
-            done,
+            sum(each.ended is not None or bool(each.rungs) for each in self.trials),
             max(self.proposals.total, len(self.trials)),
-            f"trial {trial.id} {status} at step {trial.step:,}{score}  {params}",
+            f"trial {trial.id} {word or status} at step {trial.step:,}{score}  {params}",
             notable=True,
         )
 
-    def summarise(self, status: str) -> dict[str, Any] | None:
-        """Write the sweep's summary; while it runs, only every few seconds."""
-        if status == "running" and time.monotonic() - self._summarised < SUMMARY_SECONDS:
-            return None
-        self._summarised = time.monotonic()
-        best = None
-        if (winner := self.winner()) and winner.best:
-            if winner is not self._written:
-                self._written = winner
-                # From its own folder, since that has the resources that it ran with.
-                ran = runs.read_summary(winner.folder(self.out))["resources"]
-                runs.write_config(self.out, with_values(self.config_of(winner), {"resources": ran}), "best.yaml")
-            best = {
-                "id": winner.id,
-                "params": winner.params,
-                "parent": winner.parent,
-                **winner.best,
-                "checkpoint": f"trials/{winner.id}/{winner.best['checkpoint']}",
-            }
-        trials = [
-            {"id": each.id, "params": each.params, "status": each.status, "step": each.step, "value": each.value}
-            | {
-                "metrics": each.best and each.best["metrics"],
-                "ended": each.ended,
-                "parent": each.parent,
-                "error": each.error,
-            }
-            for each in self.trials
-        ]
-        summary = {
-            "status": status,
-            "error": None,
-            "seconds": self.seconds,
-            "planned": self.proposals.total,
-            "steps": self.config.train.steps,
-        }
-        return runs.update_summary(
-            self.out, summary | {"rungs": self.rungs, "ranking": RULE, "best": best, "trials": trials}
+    def _hits_every_trial(self) -> bool:
+        """Several failed, none got further, and no one value is to blame."""
+        failed = [trial for trial in self.trials if trial.status == "failed"]
+        furthest = max(trial.step for trial in failed)
+        if len(failed) < FEW_FAILURES or self.winner or any(trial.step > furthest for trial in self.trials):
+            return False
+        varied = [key for key, each in self.search.space.items() if len(each.values) > 1]
+        return len(failed) >= MANY_FAILURES or not any(
+            all(trial.params[key] == failed[0].params[key] for trial in failed) for key in varied
         )
+
+    def _discard(self, trial: Trial) -> None:
+        """Delete a trial's checkpoints, once nothing points at them."""
+        trial.best = trial.best and trial.best | {"checkpoint": None}
+        trial.save(self.out)
+        runs.update_summary(trial.folder(self.out), {"best": trial.best, "checkpoint": None})
+        storage.remove(f"{trial.folder(self.out)}/checkpoints")
+
+    # The sweep's own record
+
+    def summarise(self, status: str) -> dict[str, Any]:
+        if self.winner and self.winner is not self._written:
+            self._written = self.winner
+            # From its own folder, since that has the resources that it ran with.
+            ran = runs.read_summary(self.winner.folder(self.out))["resources"]
+            runs.write_config(self.out, with_values(self.config_of(self.winner), {"resources": ran}), "best.yaml")
+        for trial in self.trials if status == "finished" else ():
+            folder = f"{trial.folder(self.out)}/checkpoints"
+            if trial.status in ("pruned", "diverged") and storage.exists(folder):
+                self._discard(trial)
+        facts = {"planned": self.proposals.total, "steps": self.config.train.steps, "rungs": self.rungs}
+        return self.ledger.summarise({"status": status} | facts, self.trials, self.winner)
 
     def stop_running(self) -> None:
         for trial in self.trials:

@@ -30,13 +30,11 @@ def perturbed(values: Range, value: Any, *key: int | str) -> Any:
 
 
 class Population(Policy):
-    pauses = True
-
     def remaining(self) -> int:
-        return sum(trial.status == "stopped" for trial in self.trials) + max(self.proposals.total - len(self.trials), 0)
+        return sum(trial.status == "stopped" for trial in self.trials) + self.unstarted()
 
     def _next_trial(self) -> Trial | None:
-        if len(self.trials) < self.proposals.total:
+        if self.unstarted():
             return self._new_trial()
         live = [trial for trial in self.trials if trial.ended is None]
         level = min((len(trial.rungs) for trial in live), default=0)
@@ -44,11 +42,12 @@ class Population(Policy):
             self._breed(self.rungs[level - 1])
         return next((trial for trial in self.trials if trial.status == "stopped" and len(trial.rungs) == level), None)
 
-    def _at_rung(self, trial: Trial, rung: int, report: Report) -> str:
+    def _at_rung(self, trial: Trial, rung: int, report: Report) -> None:
         # The latest score and not the best, since it is the latest weights that a fork would go on from.
         assert report.score is not None
         trial.rungs.append((rung, trial.as_cost(report.score)))
-        return "stopped"
+        trial.status = "stopped"
+        trial.save(self.out)
 
     def _breed(self, step: int) -> None:
         born = [trial for trial in self.trials if trial.parent and trial.changes[-1]["step"] == step]
@@ -66,6 +65,7 @@ class Population(Policy):
         for loser in reached[len(reached) - replaced :]:
             if loser.ended is None:
                 self._end(loser, "pruned")
+                self._discard(loser)
 
     def _child(self, parent: Trial, step: int) -> Trial:
         space, number = self.search.space, len(self.trials)

@@ -1,7 +1,6 @@
-"""The values of each new trial: a function of the seed, the trial's number and the trials that have ended."""
+"""The values of each new trial: a function of the seed, the trial's number and the trials so far."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 from rayjobs.config.loading import flattened
@@ -9,11 +8,13 @@ from rayjobs.config.schema import Config
 from rayjobs.config.search import MAX_TRIALS, Range, Search
 from rayjobs.data.randomness import key_of, uniform
 from rayjobs.errors import UserError
-from rayjobs.tuning.trials import Trial
+from rayjobs.tuning.trials import Trial, ranked
 
 DEFAULT_TRIALS = 16
 RANDOM_START = 6
 REDRAWS = 30
+BEST_TRIALS, LATEST_TRIALS = 20, 80
+"""All that the model is shown, so that a proposal costs no more as a sweep grows."""
 
 
 def draw(values: Range, place: float) -> Any:
@@ -64,7 +65,6 @@ class Proposals:
                 f"search.space: its grid has {size:,} points, and a sweep is limited to {MAX_TRIALS:,} trials."
             )
         self._tried: set[str] = set()
-        self._told: set[str] = set()
 
     def next(self, trials: list[Trial]) -> dict[str, Any]:
         """Trials are deterministic, so values that were tried are drawn again while there may be others."""
@@ -84,27 +84,17 @@ class Proposals:
                     for key, each in self.free.items()
                     if key in self.own and _holds(each, self.own[key])
                 }
-            elif (
-                self.free
-                and self.search.algorithm == "optuna"
-                and any(each.ended is not None for each in trials)
-                and number >= RANDOM_START
-                and not attempt
-            ):
-                drawn = self._modelled(trials)
+            elif self.search.algorithm == "optuna" and number >= RANDOM_START and not attempt:
+                drawn |= self._modelled(trials)
             params = {key: (fixed | drawn)[key] for key in self.search.space}
             if repr(params) not in self._tried:
                 break
         return params
 
-    @cached_property
-    def _study(self) -> Any:
-        import optuna
-
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        return optuna.create_study(direction="minimize")
-
     def _modelled(self, trials: list[Trial]) -> dict[str, Any]:
+        """TPE's proposal. It ranks unfinished trials by how far they got and then by score; with no score, last."""
+        if not (self.free and (known := [trial for trial in trials if trial.rungs or trial.ended is not None])):
+            return {}
         import optuna
         from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
         from optuna.trial import TrialState, create_trial
@@ -117,40 +107,19 @@ class Proposals:
                 if each.choice
                 else numeric(*each.values, log=each.kind.startswith("log"))
             )
-        for trial in trials:
-            if trial.ended is None or trial.id in self._told:
-                continue
-            self._told.add(trial.id)
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        seed = key_of(self.seed, "tpe", len(trials)) % 2**32
+        sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=seed, multivariate=True, constant_liar=False)
+        study = optuna.create_study(sampler=sampler)
+        for trial in ranked(known[:-LATEST_TRIALS])[:BEST_TRIALS] + known[-LATEST_TRIALS:]:
             params = {
                 key: each.values.index(trial.params[key]) if each.choice else trial.params[key]
                 for key, each in self.free.items()
             }
-            # TPE ranks pruned trials by how far they got and then by score; with no score, they rank last.
-            outcome = {
-                "state": TrialState.PRUNED,
-                "intermediate_values": dict(trial.rungs) if trial.cost is not None else {},
-            }
-            self._study.add_trial(
-                create_trial(
-                    params=params,
-                    distributions=shapes,
-                    **({"value": trial.cost} if trial.status == "finished" else outcome),
-                )
-            )
-        self._study.sampler = optuna.samplers.TPESampler(
-            n_startup_trials=0,
-            seed=key_of(self.seed, "tpe", len(trials)) % 2**32,
-            multivariate=True,
-            constant_liar=False,
-        )
-        asked = self._study.ask(shapes)
-        self._study.tell(asked, state=TrialState.FAIL)  # only a probe: the trial is added once it ends
-        values = asked.params
-        return {
-            key: each.values[values[key]]
-            if each.choice
-            else _tidy(values[key], each)
-            if each.kind.endswith("uniform")
-            else values[key]
-            for key, each in self.free.items()
-        }
+            scores = {} if trial.status in ("diverged", "failed") else dict(trial.rungs)
+            partial = {"state": TrialState.PRUNED, "intermediate_values": scores}
+            outcome = {"value": trial.cost} if trial.status == "finished" else partial
+            study.add_trial(create_trial(params=params, distributions=shapes, **outcome))
+        values = study.ask(shapes).params
+        tidied = {key: _tidy(values[key], each) for key, each in self.free.items() if each.kind.endswith("uniform")}
+        return values | tidied | {key: each.values[values[key]] for key, each in self.free.items() if each.choice}

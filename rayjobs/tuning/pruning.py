@@ -1,14 +1,18 @@
-"""Asynchronous successive halving (ASHA): at each rung, a trial goes on only if it is among the best so far."""
+"""Asynchronous successive halving (ASHA) with promotion.
+
+A trial pauses at a rung unless it is among the best to have reached it. As worse ones arrive, it may yet be promoted.
+"""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rayjobs.config.search import Search
 from rayjobs.tuning.trials import Trial
 
 
 def rungs_of(search: Search, evaluations: Sequence[int]) -> list[int]:
-    """The evaluations nearest to half of the run, a quarter, and so on. A population meets at every one."""
+    """The evaluations nearest to a third of the run, a ninth, and so on. A population meets at every one."""
     allowed = [step for step in evaluations[:-1] if step >= (search.grace or 0)]
     if search.scheduler == "none" or not allowed:
         return []
@@ -21,8 +25,40 @@ def rungs_of(search: Search, evaluations: Sequence[int]) -> list[int]:
     return sorted(rungs)
 
 
-def survives(trial: Trial, trials: Sequence[Trial], reduction: int) -> bool:
-    """At its latest rung. A trial that diverged or failed later sets no standard."""
-    rung, cost = trial.rungs[-1]
-    costs = [each for other in trials if other.cost is not None for step, each in other.rungs if step == rung]
-    return sum(each < cost for each in costs) < math.ceil(len(costs) / reduction)
+@dataclass(frozen=True)
+class Ladder:
+    """Where a sweep's trials stand. Levels count the rungs from 0."""
+
+    trials: Sequence[Trial]
+    reduction: int
+    closing: bool
+    """No new trial will come, so shares are rounded up, and some trial is sure to reach the end."""
+
+    def standing(self, level: int) -> list[Trial]:
+        """The trials that have reached a rung, best first. One that diverged or failed later sets no standard."""
+        there = [each for each in self.trials if len(each.rungs) > level and each.status not in ("diverged", "failed")]
+        return sorted(there, key=lambda trial: trial.rungs[level][1])
+
+    def places(self, arrivals: int) -> int:
+        return math.ceil(arrivals / self.reduction) if self.closing else int(arrivals / self.reduction + 0.5)
+
+    def leaders(self, level: int) -> list[Trial]:
+        there = self.standing(level)
+        return there[: self.places(len(there))]
+
+    def goes_on(self, trial: Trial) -> bool:
+        return any(each is trial for each in self.leaders(len(trial.rungs) - 1))
+
+    def promotable(self, levels: int) -> Trial | None:
+        """The best paused trial among a rung's leaders, from the highest rung down."""
+        paused = (each for level in reversed(range(levels)) for each in _paused(self.leaders(level), level))
+        return next(paused, None)
+
+    def far_behind(self, level: int) -> list[Trial]:
+        """The paused trials that are unlikely to be promoted: a rung's cut wanders by the root of its arrivals."""
+        there = self.standing(level)
+        return _paused(there, level)[math.isqrt(len(there)) :]
+
+
+def _paused(trials: list[Trial], level: int) -> list[Trial]:
+    return [trial for trial in trials if trial.status == "pruned" and len(trial.rungs) == level + 1]

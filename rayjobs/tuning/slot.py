@@ -23,7 +23,6 @@ class Assignment:
     steps: int
     rungs: tuple[int, ...]
     gang: Line | None
-    pauses: bool
 
 
 @dataclass(frozen=True)
@@ -43,14 +42,10 @@ class Slot(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.assignment: Assignment = new_config["assignment"]
         self.rungs = list(self.assignment.rungs)
-        if self.worker:
-            self.worker.close()
         return True
 
     def step(self) -> dict[str, Any]:
-        report = self._run(
-            Instruction(self.rungs[0] if self.rungs else self.assignment.steps, STRETCH_SECONDS, self.assignment.pauses)
-        )
+        report = self._run(Instruction(self.rungs[0] if self.rungs else self.assignment.steps, STRETCH_SECONDS))
         rung = self.rungs.pop(0) if self.rungs and report.step >= self.rungs[0] else None
         return {"outcome": Outcome(report, rung), "step": report.step}
 

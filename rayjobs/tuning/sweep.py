@@ -59,7 +59,7 @@ def tune(
         )
         runs.write_config(out, loaded)
         describe_data(policy.prepared, display)
-        if policy.remaining() or not policy.winner():
+        if policy.remaining() or not policy.winner:
             _run(policy, cluster, stop)
         return _conclude(policy, stop, resume_hint("tune", config, overrides, out))
 
@@ -70,11 +70,8 @@ def _run(policy: "Policy", cluster: Cluster, stop: StopRequest) -> None:
 
     room = cluster.capacity().workers_at_most(resources) // resources.worker_range[0]
     slots = max(min(room, policy.search.concurrency or room, policy.remaining()), 1)
-    rungs = (
-        f"{'meeting' if policy.pauses else 'pruning'} at step {', '.join(map(str, policy.rungs[:10]))}"
-        if policy.rungs
-        else "no pruning"
-    )
+    verb = "meeting" if policy.search.scheduler == "pbt" else "pruning"
+    rungs = f"{verb} at step {', '.join(map(str, policy.rungs[:10]))}" if policy.rungs else "no pruning"
     trials = f"{policy.remaining()} {'more ' if policy.trials else ''}trials of {policy.config.train.steps:,} steps"
     policy.display.say(f"sweeping in {short(policy.out)}: {trials}, {slots} at a time, {rungs}")
     policy.summarise("running")
@@ -87,20 +84,20 @@ def _run(policy: "Policy", cluster: Cluster, stop: StopRequest) -> None:
 
 
 def _conclude(policy: "Policy", stop: StopRequest, hint: str) -> dict[str, Any]:
-    winner, say = policy.winner(), policy.display.say
+    winner, say = policy.winner, policy.display.say
     counts = ", ".join(
         f"{count} {status}" for status, count in Counter(trial.status for trial in policy.trials).items()
     )
     if stop.signal:
         policy.summarise("stopped")
         raise Stopped(stop.signal, f"stopped ({counts or 'no trial started'}). {hint}")
-    summary = policy.summarise("finished" if winner else "failed") or {}
+    summary = policy.summarise("finished" if winner else "failed")
     errors = list(dict.fromkeys(trial.error for trial in policy.trials if trial.status == "failed"))
     if not winner or not winner.best:
         cause = (
             f"\n{errors[0]}" if errors else " Scores that are not finite count as diverged; try lower learning rates."
         )
-        message = f"no trial finished ({counts}){', so the sweep stopped early' if policy.remaining() else ''}.{cause}"
+        message = f"no trial finished ({counts}){', so the sweep stopped early' if policy.hopeless else ''}.{cause}"
         runs.update_summary(policy.out, {"error": message})
         raise (UserError if errors and policy.users_error else RunFailed)(message)
     rows = [
@@ -113,7 +110,7 @@ def _conclude(policy: "Policy", stop: StopRequest, hint: str) -> dict[str, Any]:
             f"failed: trial {', '.join(failed[:10])}{', ...' if failed[10:] else ''}: "
             f"{str(errors[0]).splitlines()[-1]} (more in {short(policy.out)}/summary.json)"
         )
-    say(f"{counts} in {duration(policy.seconds)}; ranked by {summary['ranking']}")
+    say(f"{counts} in {duration(policy.ledger.seconds)}; ranked by {summary['ranking']}")
     say(f"best: trial {winner.id}, {winner.best['metric']} {number(winner.value)} at step {winner.best['step']:,}")
     say(f"model: {short(policy.out)}/{summary['best']['checkpoint']}")
     say(f"config: {short(policy.out)}/best.yaml")

@@ -1,9 +1,13 @@
 """A sweep's record of its trials. It is all that the searcher and the scheduler know, so a resume forgets nothing."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
 
 from rayjobs import runs, storage
+from rayjobs.errors import UserError
 
 
 @dataclass
@@ -21,7 +25,7 @@ class Trial:
     """How often its slot was lost."""
     ended: float | None = None
     """The sweep's seconds so far when it ended."""
-    parent: str | None = None
+    parent: Annotated[str, Field(pattern="^[0-9]+$")] | None = None
     """The trial that it was forked from. It then began with the values in `start`, and `changes` led to `params`."""
     start: dict[str, Any] | None = None
     changes: list[dict[str, Any]] = field(default_factory=list)
@@ -39,6 +43,10 @@ class Trial:
     def cost(self) -> float | None:
         return None if self.value is None else self.as_cost(self.value)
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(self.best and self.best["checkpoint"])
+
     def folder(self, sweep: str) -> str:
         return f"{sweep}/trials/{self.id}"
 
@@ -50,11 +58,18 @@ def trial_id(number: int) -> str:
     return f"{number:03d}"
 
 
-def load_trials(sweep: str) -> list[Trial]:
+def load_trials(sweep: str, keys: Collection[str]) -> list[Trial]:
+    """`keys` are the space's. A record that sets any other could name code to run."""
     trials: list[Trial] = []
+    records = TypeAdapter(Trial)
     while storage.exists(path := f"{sweep}/trials/{trial_id(len(trials))}/{runs.TRIAL}"):
-        trials.append(trial := Trial(**storage.read_json(path)))
-        trial.rungs = [(step, cost) for step, cost in trial.rungs]
+        try:
+            trial = records.validate_python(storage.read_json(path))
+        except ValueError:
+            trial = None
+        if not trial or trial.id != trial_id(len(trials)) or set(trial.params | (trial.start or {})) != set(keys):
+            raise UserError(f"{path} is damaged. Restore it, or start again in another --out.")
+        trials.append(trial)
     return trials
 
 

@@ -1,5 +1,6 @@
 """Sweeps on Ray Tune."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import pytest
 
 import rayjobs
 from rayjobs import runs
+from tests.rayjobs.tuning.test_policy import outcomes, promoted_sweep, sweep
 from tests.support import (
-    assert_same_run,
+    assert_same_experiment,
     command,
     environment,
+    history,
     population_sweep,
     scripted_sweep,
     toy_config,
@@ -37,51 +40,53 @@ def test_two_worker_trials_share_gangs_and_leave_nothing_behind(ray_cluster, all
     assert runs.read_summary(str(tmp_path / "sweep/trials/000"))["workers"] == 2
 
 
-def test_a_sweep_survives_a_lost_slot_a_signal_and_a_killed_driver(
-    ray_cluster, all_cpus_come_free, tmp_path
-):  # scenario 6
-    config = scripted_sweep(tmp_path, [[1], [2], [3], [0.5], [4], [0.2], [5]], steps=90, every=10)
-    config["task"] |= {"sleep": 0.02, "signal_at": {"15": "SIGKILL"}, "markers": str(tmp_path)}
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_sweep_survives_a_lost_worker_a_signal_and_a_kill(ray_cluster, all_cpus_come_free, tmp_path, workers):
+    curves = [[1], [2], [3], [0.5], [4], [0.25, 9, 9, 9, 0.125, 9], [5], [6]]
+    config = scripted_sweep(tmp_path, curves, steps=90, every=10)
+    config["batch"]["lanes"], config["train"]["save_every"], config["task"]["dropout"] = 2, 7, 0.1
+    undisturbed = outcomes(sweep(config, tmp_path / "undisturbed")[0])
+    config["task"] |= {"sleep": 0.01, "signal_at": {"15": "SIGKILL"}, "markers": str(tmp_path)}
+    config["resources"]["workers"], config["search"]["concurrency"] = workers, 1
     file, out = write_config(tmp_path / "sweep.yaml", config), tmp_path / "sweep"
-    arguments = ["tune", file, "search.concurrency=1", "--out", out]
 
     def interrupt(trial, how):
-        with subprocess.Popen(
-            [sys.executable, "-m", "rayjobs", *arguments],
-            stderr=subprocess.PIPE,
-            text=True,
-            env=environment(ray_cluster),
-        ) as driver:
+        line = [sys.executable, "-m", "rayjobs", "tune", file, "--out", out]
+        with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=environment(ray_cluster)) as driver:
             while driver.poll() is None and not (out / "trials" / trial / "checkpoints/step-00000040").exists():
-                time.sleep(0.02)
+                time.sleep(0.01)
             driver.send_signal(how)
             return driver.communicate()[1], driver.returncode
 
     said, code = interrupt("003", signal.SIGINT)
-    assert (code, "To resume: rayjobs tune" in said, "trial 000 lost its worker" in said) == (130, True, True)
-    assert [trial["status"] for trial in runs.read_summary(str(out))["trials"]] == [
-        "finished",
-        "pruned",
-        "pruned",
-        "stopped",
-    ]
-    first = (out / "trials/000/summary.json").read_text()
+    assert (code, "To resume: rayjobs tune" in said) == (130, True)
+    assert ("trial 000 lost its worker" if workers == 1 else "trial 000: restarted on 2 worker(s)") in said
+    assert runs.read_summary(str(out))["trials"][3]["status"] in ("stopped", "finished")
     assert interrupt("005", signal.SIGKILL)[1] == -signal.SIGKILL
     assert all_cpus_come_free(60)
 
-    summary = rayjobs.tune(file, {"search.concurrency": 1}, out=out)
-    assert [(trial["status"][0], trial["step"]) for trial in summary["trials"]] == [
-        ("f", 90),
-        ("p", 10),
-        ("p", 10),
-        ("f", 90),
-        ("p", 10),
-        ("f", 90),
-        ("p", 10),
-    ]
-    assert (out / "trials/000/summary.json").read_text() == first
-    train(out / "best.yaml", tmp_path / "again")
-    assert_same_run(out / "trials/005", tmp_path / "again")
+    finished = (out / "trials/003/summary.json").read_text()
+    summary = rayjobs.tune(file, out=out)
+    assert [(each["params"], each["status"], each["step"], each["value"]) for each in summary["trials"]] == undisturbed
+    assert (out / "trials/003/summary.json").read_text() == finished
+    for trial in ("000", "005"):
+        assert history(out / "trials" / trial) == [
+            pytest.approx(line, rel=1e-5) for line in history(tmp_path / "undisturbed/trials" / trial)
+        ]
+    # The best score and its checkpoint are one moment, also to another process.
+    assert (summary["best"]["id"], summary["best"]["step"], "best evaluation" in summary["ranking"]) == (
+        "005",
+        50,
+        True,
+    )
+    assert json.loads(command("eval", out).stdout)["score"] == 0.125
+
+
+def test_a_trial_promoted_on_another_gang_equals_a_straight_run(ray_cluster, tmp_path):
+    config = promoted_sweep(tmp_path)
+    assert rayjobs.tune(config, {"resources.workers": 2}, out=tmp_path / "sweep")["best"]["id"] == "000"
+    train(tmp_path / "sweep/best.yaml", tmp_path / "straight")
+    assert_same_experiment(tmp_path / "sweep/trials/000", tmp_path / "straight")
 
 
 def test_a_sweep_with_no_finite_score_fails_and_names_no_winner(ray_cluster, tmp_path):  # scenario 7

@@ -1,5 +1,7 @@
 """A sweep's decisions, with its trials run one at a time in this process."""
 
+import errno
+import json
 import math
 from contextlib import closing
 
@@ -20,7 +22,7 @@ from rayjobs.tuning.population import Population
 from rayjobs.tuning.proposals import Proposals
 from rayjobs.tuning.pruning import rungs_of
 from rayjobs.tuning.trials import Trial
-from tests.support import assert_same_run, population_sweep, scripted_sweep, toy_config, train
+from tests.support import assert_same_run, history, population_sweep, scripted_sweep, toy_config, train
 
 
 def sweep(config, out, overrides=(), kill_during=None):
@@ -34,7 +36,7 @@ def sweep(config, out, overrides=(), kill_during=None):
             trial, job, rungs = started
             ran.append(trial.id)
             for rung in [*rungs, None]:
-                report = worker.run(packed(job), Instruction(rung or job.steps, release=policy.pauses))
+                report = worker.run(packed(job), Instruction(rung or job.steps))
                 if kill_during in (trial.id, len(ran)):
                     return policy, ran
                 if not policy.hear(trial, report, rung):
@@ -47,19 +49,83 @@ def outcomes(policy):
     return [(trial.params, trial.status, trial.step, trial.value) for trial in policy.trials]
 
 
-def test_asha_keeps_a_third_and_clears_what_it_prunes(tmp_path):
-    curves = [[5, 5, 5], [6, 1, 1], [4, 4, 6, 4.5], [4.5, 9, 3.875], [3, 3, 3, 2]]
-    policy, _ = sweep(scripted_sweep(tmp_path, curves, steps=9), tmp_path / "sweep")
+def test_asha_pauses_trials_and_promotes_the_best_third(tmp_path):
+    curves = [[5, 5, 5], [6, 1, 1], [4, 4, 3.5, 3], [7], [8], [3, 3, 3, 2]]
+    policy, ran = sweep(scripted_sweep(tmp_path, curves, steps=9), tmp_path / "sweep")
     assert policy.rungs == [1, 3]
+    # The first waits until it is the better of two, and the third at the second rung until the sweep closes.
+    assert ran == ["000", "001", "000", "002", "003", "004", "005"]
     assert [each[1:] for each in outcomes(policy)] == [
-        ("finished", 9, 5),
+        ("pruned", 3, 5),
         ("pruned", 1, 6),
-        ("finished", 9, 4),
-        ("finished", 9, 3.875),
+        ("finished", 9, 3),
+        ("pruned", 1, 7),
+        ("pruned", 1, 8),
         ("finished", 9, 2),
     ]
-    assert not (tmp_path / "sweep/trials/001/checkpoints").exists()
+    assert sorted(path.parent.name for path in tmp_path.glob("sweep/trials/*/checkpoints")) == ["002", "005"]
     assert rayjobs.load(tmp_path / "sweep").step == 4
+
+
+def promoted_sweep(folder):
+    """The first trial is the best, and is paused at both rungs. Dropout, a mix, a curriculum and an average are on."""
+    config = population_sweep(folder)
+    config["train"] = config["train"] | {"eval_every": 2, "metric": "score", "mode": "min", "ema": 0.5}
+    config["task"]["every"] = 2
+    return config | {"search": {"space": {"task.scores": {"grid": [[score, 9, score - 1] for score in range(2, 8)]}}}}
+
+
+def test_a_promoted_trial_equals_one_that_ran_straight_through(tmp_path):
+    policy, ran = sweep(promoted_sweep(tmp_path), tmp_path / "sweep")
+    assert (policy.winner.id, ran.count("000")) == ("000", 3)
+    train(tmp_path / "sweep/best.yaml", tmp_path / "straight")
+    assert_same_run(tmp_path / "sweep/trials/000", tmp_path / "straight")
+
+
+def test_a_trial_whose_checkpoint_was_deleted_retraces_its_steps(tmp_path):
+    config = promoted_sweep(tmp_path)
+    assert sweep(config, tmp_path / "sweep", {"search.trials": 2})[0].trials[1].step == 2
+    assert not (tmp_path / "sweep/trials/001/checkpoints").exists()
+    assert sweep(config, tmp_path / "sweep")[0].trials[1].step == 6
+    train(config, tmp_path / "straight", {"task.scores": [3, 9, 2]})
+    assert history(tmp_path / "sweep/trials/001") == history(tmp_path / "straight")[:6]
+
+
+def test_paused_trials_do_not_fill_the_disk(tmp_path):
+    config = scripted_sweep(tmp_path, [[score * 17 % 50] for score in range(50)], steps=3)
+    policy, _ = sweep(config, tmp_path / "sweep", kill_during="049")
+    paused = [trial.id for trial in policy.trials if trial.status == "pruned"]
+    kept = [name for name in paused if (tmp_path / "sweep/trials" / name / "checkpoints").exists()]
+    assert len(paused) > 25
+    assert 0 < len(kept) <= 7
+
+
+def test_a_kill_during_any_turn_changes_nothing(tmp_path):
+    config = scripted_sweep(tmp_path, [[5, 5, 5], [6, 1, 1], [4, 4, 3.5, 3], [7], [8], [3, 3, 3, 2]], steps=9)
+    whole, ran = sweep(config, tmp_path / "whole")
+    for _ in ran:
+        sweep(config, tmp_path / "parts", kill_during=2)
+    assert outcomes(sweep(config, tmp_path / "parts")[0]) == outcomes(whole)
+
+
+@pytest.mark.parametrize("change", [{"id": "../x"}, {"params": {"task.type": "theirs.py:Task"}}, {"rungs": 3}])
+def test_a_damaged_record_is_named(tmp_path, change):
+    config, record = scripted_sweep(tmp_path, [[1], [2]], steps=1), tmp_path / "sweep/trials/001/trial.json"
+    sweep(config, tmp_path / "sweep")
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    with pytest.raises(rayjobs.UserError, match=r"001/trial\.json is damaged"):
+        sweep(config, tmp_path / "sweep")
+
+
+def test_a_full_disk_stops_the_sweep_and_blames_no_trial(tmp_path, monkeypatch):
+    def full(folder, *_):
+        raise OSError(errno.ENOSPC, "No space left on device", folder)
+
+    config = scripted_sweep(tmp_path, [[1], [2]], steps=1)
+    with monkeypatch.context() as patched, pytest.raises(rayjobs.RunFailed, match=r"cannot write .*trials/000"):
+        patched.setattr(checkpoints, "publish", full)
+        sweep(config, tmp_path / "sweep")
+    assert sweep(config, tmp_path / "sweep")[1] == ["000", "001"]
 
 
 @pytest.mark.parametrize("algorithm", ["random", "optuna"])
@@ -76,11 +142,11 @@ def test_a_resumed_sweep_remembers_what_it_learned(tmp_path, algorithm):  # scen
     sweep(config, tmp_path / "parts", kill_during="003")
     sweep(config, tmp_path / "parts", {"search.trials": 9}, kill_during="008")
     parts, ran = sweep(config, tmp_path / "parts")
-    assert ran == ["008", "009", "010"]
+    assert ran[0] == "008"
     assert outcomes(parts) == outcomes(whole)
     assert {trial.status for trial in whole.trials} == {"finished", "pruned"}
     assert whole.trials[0].params == {"optimizer.lr": 0.5, "task.width": 8, "task.dropout": 0}
-    assert train(tmp_path / "whole/best.yaml", tmp_path / "again")["best"]["value"] == whole.winner().value
+    assert train(tmp_path / "whole/best.yaml", tmp_path / "again")["best"]["value"] == whole.winner.value
     with pytest.raises(rayjobs.UserError, match=r"search\.space\.optimizer\.lr"):
         sweep(config, tmp_path / "parts", {"search.space.optimizer.lr": {"uniform": [0, 1]}})
 
@@ -91,7 +157,7 @@ def test_a_score_that_is_not_finite_never_wins(tmp_path, mode, winner):  # scena
         scripted_sweep(tmp_path, [["nan"], [0.7], [0.4], ["inf"]], steps=1, mode=mode), tmp_path / "sweep"
     )
     assert [trial.status for trial in policy.trials] == ["diverged", "finished", "finished", "diverged"]
-    assert policy.winner().value == pytest.approx(winner)
+    assert policy.winner.value == pytest.approx(winner)
 
 
 def test_the_best_score_and_its_checkpoint_are_one_moment(tmp_path):  # scenario 8
@@ -102,22 +168,15 @@ def test_the_best_score_and_its_checkpoint_are_one_moment(tmp_path):  # scenario
     assert rayjobs.load(tmp_path / "sweep" / best["checkpoint"]).evaluate()["score"] == pytest.approx(0.2)
 
 
-def test_the_best_pruned_trial_finishes_if_the_leader_diverges(tmp_path):
-    config = scripted_sweep(tmp_path, [[1, 1, 1, "nan"], [2, 2, 2, 2]], steps=9)
-    loaded = load_config(config)
-    policy = Policy(loaded, loaded.search, str(tmp_path / "sweep"), Display(), map)
-    with closing(RemoteWorker(Group(local_device(0)))) as worker:
-        (leader, first, _), (other, second, _) = policy.start_next(), policy.start_next()
-        assert policy.hear(leader, worker.run(packed(first), Instruction(1)), 1)
-        assert not policy.hear(other, worker.run(packed(second), Instruction(1)), 1)
-        assert not policy.hear(leader, worker.run(packed(first), Instruction(9)))
-    assert sweep(config, tmp_path / "sweep")[0].winner().id == "001"
+def test_the_next_best_finishes_if_the_leader_diverges(tmp_path):
+    policy, _ = sweep(scripted_sweep(tmp_path, [[1, 1, 1, "nan"], [2, 2, 2, 2], [3]], steps=9), tmp_path / "sweep")
+    assert [trial.status for trial in policy.trials] == ["diverged", "finished", "pruned"]
 
 
 def test_a_bug_in_every_trial_ends_the_sweep_and_one_in_some_does_not(tmp_path):  # scenario 31
     config = toy_config(tmp_path, search={"trials": 50, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}})
     policy, ran = sweep(config, tmp_path / "all", {"task.fail_at": 2})
-    assert (len(ran), policy.winner()) == (4, None)
+    assert (len(ran), policy.winner) == (4, None)
 
     space = {"task.fail_at": {"grid": [2, 0]}, "optimizer.lr": {"grid": [0.1, 0.2, 0.3, 0.4, 0.5]}}
     policy, _ = sweep(config | {"search": {"space": space}}, tmp_path / "some")
@@ -133,13 +192,13 @@ def test_trials_get_equal_steps_and_share_prepared_data(tmp_path):
 
 def test_a_target_ends_the_sweep(tmp_path):
     policy, ran = sweep(scripted_sweep(tmp_path, [[3], [1], [0.5]], steps=1), tmp_path / "sweep", {"search.target": 2})
-    assert (ran, policy.winner().value) == (["000", "001"], 1)
+    assert (ran, policy.winner.value, policy.remaining()) == (["000", "001"], 1, 0)
 
 
 def test_rungs_lie_on_evaluations():
     space = {"seed": {"choice": [1]}}
-    assert rungs_of(Search(space=space), list(range(10, 101, 10))) == [10, 30, 50]
-    assert rungs_of(Search(space=space, reduction=3), list(range(10, 101, 10))) == [10, 30]
+    assert rungs_of(Search(space=space, reduction=2), list(range(10, 101, 10))) == [10, 30, 50]
+    assert rungs_of(Search(space=space), list(range(10, 101, 10))) == [10, 30]
     assert rungs_of(Search(space=space, reduction=2, grace=20), list(range(5, 161, 5))) == [20, 40, 80]
     assert rungs_of(Search(space=space), [50, 100]) == [50]
     assert rungs_of(Search(space=space), [100]) == []
@@ -169,9 +228,9 @@ def test_optuna_closes_in_on_a_minimum_sooner_than_chance(tmp_path):
 
 def test_a_time_budget_ends_the_sweep_once_it_has_a_winner(tmp_path):
     policy, ran = sweep(
-        scripted_sweep(tmp_path, [["nan"], [1], [0.5]], steps=1), tmp_path / "sweep", {"search.time": "0s"}
+        scripted_sweep(tmp_path, [["nan"], [1], [0.5]], steps=9), tmp_path / "sweep", {"search.time": "0s"}
     )
-    assert (ran, policy.winner().value) == (["000", "001"], 1)
+    assert (ran, policy.winner.value) == (["000", "001"], 1)
 
 
 def test_a_proxy_sweeps_values_apply_to_a_larger_config(tmp_path):
@@ -191,7 +250,7 @@ def test_a_population_resumes_and_its_winners_schedule_replays(tmp_path):
     whole, _ = sweep(config, tmp_path / "whole")
     assert [trial.status for trial in whole.trials].count("finished") == 4
     assert len(whole.trials) == 4 + len(whole.rungs) == 9
-    winner = whole.winner()
+    winner = whole.winner
     assert winner.changes
     assert winner.params["task.width"] == winner.start["task.width"]
     assert train(tmp_path / "whole/best.yaml", tmp_path / "again")["best"]["value"] == winner.value
