@@ -154,7 +154,9 @@ class Supervised(Task[SettingsT, Source]):
 
     def loss(self, model: Any, batch: Any, lane: Lane[Source]) -> Tensor:
         x, y = batch
-        return self._total(self._outputs(model, self.augment(x, lane) if lane.split == "train" else x), y)
+        if lane.split == "train" and (x := self.augment(x, lane)) is None:
+            raise UserError(f"{self._name}.augment returned nothing. End it with `return x`.")
+        return self._total(self._outputs(model, x), y)
 
     def _labels(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1) if self._threshold is None else (outputs > self._threshold).long()

@@ -1,6 +1,7 @@
 """Feeding one callback: each step once and in order, whatever was killed or repeated on the way."""
 
 import json
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from rayjobs import runs, storage
+from rayjobs import runs, storage, uploads
 from rayjobs.errors import users_traceback
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Follower:
         self.callback = callback
         self.name = type(callback).__name__
         self.say = say
+        self._job_folder = folder if uploads.is_uploaded(folder := os.getcwd()) else None
         self._runs: dict[str, Run] = {}
         self._reached: dict[str, int] = {}
         self._waiting: dict[str, list[dict[str, Any]]] = {}
@@ -87,8 +89,11 @@ class Follower:
 
     def _start(self, run: "Run", saved: int) -> None:
         self._runs[run.folder] = run
+        with suppress(OSError):  # a paused trial's end, heard only now, has just removed it
+            if not self.is_owed(run.folder):
+                storage.write(self._mark(run.folder), b"")
         held = self._call("start", run)
-        self._reached[run.folder] = saved if held is None else held
+        self._reached[run.folder] = max(saved, self._reached.get(run.folder, -1)) if held is None else held
         self._catch_up(run.folder, saved)
 
     def _catch_up(self, folder: str, step: int) -> None:
@@ -120,7 +125,7 @@ class Follower:
 
     def _call(self, method: str, subject: "Run | Sweep", *arguments: Any) -> Any:
         try:
-            return getattr(self.callback, method)(subject, *arguments)
+            return self._in_job_folder(partial(getattr(self.callback, method), subject, *arguments), method == "start")
         except Exception as error:
             self._runs.pop(subject.folder, None)
             # A tracker's own frames would tell its user nothing.
@@ -132,3 +137,15 @@ class Follower:
                 f"{self.name} failed, so {subject.name} goes on without it; the same command catches it up{details}"
             )
             return None
+
+    def _in_job_folder(self, call: Callable[[], Any], repeatable: bool) -> Any:
+        """Ray replaces a job's folder when another node of this machine unpacks it, and trackers look for it."""
+        if self._job_folder:
+            with suppress(OSError):
+                os.chdir(self._job_folder)
+        try:
+            return call()
+        except FileNotFoundError:
+            if not (self._job_folder and repeatable):
+                raise
+            return self._in_job_folder(call, False)

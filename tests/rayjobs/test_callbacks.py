@@ -1,3 +1,4 @@
+import os
 import shutil
 import threading
 from collections import defaultdict
@@ -154,27 +155,46 @@ def test_a_killed_sweep_makes_up_for_a_trial_whose_end_was_not_heard(tmp_path):
             else:
                 raise ConnectionError
 
-    config, notes = scripted_sweep(tmp_path, [[5, 5, 5], [6, 1, 1], [4, 4, 4]], steps=9), Deaf()
-    notes.deaf_to = "sweep/001"
+    config, notes = scripted_sweep(tmp_path, [[5], [6], [4]], steps=3), Deaf()
+    config["search"]["scheduler"], notes.deaf_to = "none", "sweep/001"
     followed_sweep(config, tmp_path / "sweep", [notes], kill_during="002")
     notes.deaf_to = None
     followed_sweep(config, tmp_path / "sweep", [notes])
-    assert notes.ends == [
-        ("sweep/000", "finished"),
-        ("sweep/002", "finished"),
-        ("sweep/001", "pruned"),
-        ("sweep", "finished"),
-    ]
-    assert [notes.steps(id) for id in notes.runs] == [list(range(1, 10)), [1], list(range(1, 10))]
+    assert notes.ends == [(name, "finished") for name in ("sweep/000", "sweep/002", "sweep/001", "sweep")]
+    assert [notes.steps(id) for id in notes.runs] == [[1, 2, 3]] * 3
     assert len({run.sweep for run in notes.runs.values()}) == 1
 
 
-def test_a_population_has_several_runs_open(tmp_path):
-    notes = Behind()
-    followed_sweep(population_sweep(tmp_path), tmp_path / "sweep", [notes])
+def test_a_jobs_folder_may_be_replaced(tmp_path, monkeypatch):
+    class Asks(Notes):
+        def start(self, run):
+            if not self.runs:
+                copy.rmdir()
+                copy.mkdir()
+            self.runs[run.id] = run
+            os.getcwd()
+
+        def end(self, run, summary):
+            self.ends.append(os.getcwd())
+
+    train(toy_config(tmp_path), tmp_path / "run")
+    (copy := tmp_path / "working_dir_files/_ray_pkg_0").mkdir(parents=True)
+    monkeypatch.chdir(copy)
+    following = Callbacks([asks := Asks()], pytest.fail)
+    following.start(str(tmp_path / "run"))
+    following.close()
+    assert asks.ends == [str(copy)]
+
+
+@pytest.mark.parametrize("scheduler", ["pbt", "asha"])
+def test_trials_that_pause_stay_one_run_each(tmp_path, scheduler):
+    config, notes = population_sweep(tmp_path), Behind()
+    config["search"]["scheduler"] = scheduler
+    followed_sweep(config, tmp_path / "sweep", [notes])
     trials = runs.read_summary(str(tmp_path / "sweep"))["trials"]
-    assert any(trial["parent"] for trial in trials)
-    assert sorted(notes.ends[:-1]) == [(f"sweep/{trial['id']}", trial["status"]) for trial in trials]
+    assert {trial["status"] for trial in trials} == {"finished", "pruned"}
+    assert dict(notes.ends[:-1]) == {f"sweep/{trial['id']}": trial["status"] for trial in trials}
+    assert len(notes.runs) == len(trials)
     for id, run in notes.runs.items():
         assert notes.lines[id] == read_lines(f"{run.folder}/metrics.jsonl")
 

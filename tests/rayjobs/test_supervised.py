@@ -100,6 +100,7 @@ def test_classifiers_score_accuracy_and_predict_labels(tmp_path, criterion, y, a
         ({"datasets": {"val": X}}, "among train, valid and test"),
         ({"datasets": {"train": DataLoader(TensorDataset(X, LABELS))}}, "gave a DataLoader for sources.pairs.train"),
         ({"datasets": {"train": TensorDataset(X)}}, "to be a pair"),
+        ({"augment": lambda self, x, lane: None}, "augment returned nothing"),
         ({"knobs": "noise"}, "Add a comma"),
         ({"Settings": type("Settings", (), {})}, "must subclass rayjobs.Settings"),
     ],

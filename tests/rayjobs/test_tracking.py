@@ -118,9 +118,11 @@ def test_one_tracker_run_across_a_stop_a_lost_checkpoint_and_a_kill(tmp_path, ho
     assert [each for each in tmp_path.rglob("*") if each.is_file() and KEY.encode() in each.read_bytes()] == []
 
 
-def test_a_sweeps_trials_are_grouped(tmp_path, home, tracking):
-    callbacks = trackers(Tracking(**tracking))
-    followed_sweep(population_sweep(tmp_path), tmp_path / "sweep", callbacks)
+@pytest.mark.parametrize("scheduler", ["pbt", "asha"])
+def test_a_sweeps_trials_are_grouped(tmp_path, home, tracking, scheduler):
+    config = population_sweep(tmp_path)
+    config["search"]["scheduler"] = scheduler
+    followed_sweep(config, tmp_path / "sweep", trackers(Tracking(**tracking)))
     trials = runs.read_summary(str(tmp_path / "sweep"))["trials"]
     mlflow, wandb = in_mlflow(tmp_path.name), in_wandb(home, tmp_path.name)
     parent, _ = mlflow.pop("sweep")
