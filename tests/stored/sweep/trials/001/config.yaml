@@ -60,9 +60,12 @@ optimizer:
   each: {}
 schedule: {type: cosine, warmup: 2.0, floor: 0.0, from_start: false, width: null, after: null, every: null, factor: 0.5, unit: steps}
 train: {steps: 8, epochs: null, eval_every: 4, save_every: 10m, log_every: 4, keep: 1, patience: null, metric: null, mode: null,
-  ema: 0.5, precision: auto, trace: false}
+  ema: 0.5, precision: auto, compile: false, trace: false}
 init_from: {run: null, part: null}
 resources: {workers: 1, cpus: 1, gpus: 0.0, accelerator_type: null, restarts: 10, wait: 30m}
-tracking: {}
+tracking:
+  mlflow: null
+  wandb: null
+  callbacks: []
 changes: []
 search: null
