@@ -58,7 +58,7 @@ class Texts(NamedTuple):
         """The LSTM's output at each token, from `x`, [tokens, inputs], and a first output and cell for each text."""
         sizes = [steps * rows for steps, rows in self.bands]
         padded = x.new_zeros(sum(sizes), x.shape[1]).index_copy_(0, self.places, x)
-        state, outputs = [part[None, self.order] for part in start], []
+        state, outputs = [part.index_select(0, self.order)[None] for part in start], []
         for (steps, rows), band in zip(self.bands, padded.split(sizes), strict=True):
             output, state = lstm(band.view(steps, rows, -1), [part[:, :rows] for part in state] or None)
             outputs.append(output.flatten(0, 1))
