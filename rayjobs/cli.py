@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from rayjobs.errors import RunFailed, Stopped, UserError, users_frames
+from rayjobs.redaction import printable
 
 app = typer.Typer(
     help="Train and tune PyTorch models on Ray.",
@@ -36,6 +37,8 @@ Out = Annotated[
 InProcess = Annotated[bool, typer.Option("--in-process", help="Use this process alone, with no Ray.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Which = Annotated[str, typer.Option(metavar="best|last|STEP", help="The weights to use.")]
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+"""What JSON leaves as it is, and a terminal or a reader of lines would act on."""
 
 
 class Split(StrEnum):
@@ -61,7 +64,7 @@ def check(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
     from rayjobs.preview import as_text, preview
 
     found = preview(loaded)
-    print(json.dumps(found) if as_json else as_text(found))
+    print(printable(json.dumps(found) if as_json else as_text(found)))
 
 
 @app.command()
@@ -123,7 +126,7 @@ def predict(
     from rayjobs.trained import load
 
     for result in load(run, overrides or [], checkpoint=checkpoint).predict_file(file, source):
-        print(json.dumps(result, ensure_ascii=False).translate({0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}))
+        print(json.dumps(result, ensure_ascii=False).translate(_ESCAPES))
 
 
 @app.command()
@@ -176,7 +179,7 @@ def main() -> None:
     except OSError as error:
         if users_frames(error):  # raised by the task's own code, so its traceback helps
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(1)
     finally:
         gc.freeze()  # or Python spends half a second of its exit searching torch's objects for garbage

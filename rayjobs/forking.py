@@ -3,6 +3,7 @@
 The new settings are stored as `changes` to the parent's, so training the fork's config from scratch repeats it.
 """
 
+import os
 from typing import Any
 
 from rayjobs import checkpoints, runs, storage
@@ -60,6 +61,8 @@ def copy_run(parent: runs.Located, out: str, config: Config) -> None:
     runs.write_experiment(out, experiment | {"copying": True})
     runs.write_config(out, config)
     for name, size in checkpoint.contents["history"].items():
+        if os.path.islink(f"{parent.run}/{name}"):
+            raise UserError(f"{parent.run}/{name} is a link, which may lead to any file. Put a copy in its place.")
         storage.write(f"{out}/{name}", storage.read(f"{parent.run}/{name}")[:size])
     for step in sorted({progress["step"], *(best["step"] for best in progress["bests"].values())}):
         source = Checkpoint.open(f"{parent.run}/{checkpoints.name_of(step)}")

@@ -52,7 +52,11 @@ def load_weights(network: Network, name: str) -> None:
 
 def _build(auto: str, config: dict[str, Any]) -> Any:
     with loading("task.backbone", config["model_type"]) as transformers:
-        return getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(**config))
+        # The config may be someone else's, and an `attn_implementation` can name a kernel to download.
+        built = transformers.AutoConfig.for_model(
+            **{key: config[key] for key in config if "_implementation" not in key}
+        )
+        return getattr(transformers, auto).from_config(built, trust_remote_code=False)
 
 
 class AnyEncoder(Network):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PlainSerializer, SerializationInfo, TypeA
 from pydantic_core import ErrorDetails
 
 from rayjobs import workloads
-from rayjobs.config.document import Document, Key, plain, to_yaml
+from rayjobs.config.document import SHORT_FORMS, Document, Key, plain, to_yaml
 from rayjobs.config.schema import Config, TaskSection
 from rayjobs.data.sources import Source
 from rayjobs.errors import UserError, suggest
@@ -20,7 +20,6 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Sequence[str] | Mapping[str, Any]
 """`KEY=VALUE` strings as on the command line, or values by dotted key."""
 
-_SHORT_FORMS = {"task": "type", "optimizer": "type", "schedule": "type", "init_from": "run"}
 _PATH: TypeAdapter[str] = TypeAdapter(ConfigPath)
 MAX_ERRORS = 8
 
@@ -73,10 +72,10 @@ def validate(document: Document, folder: str, overrides: Overrides = ()) -> Conf
     _apply(document, overrides)
     values = document.values
     for key, value in list(values.items()):
-        if value is None or key.startswith("x-"):  # x- keys only hold anchors
+        if value is None or str(key).startswith("x-"):  # x- keys only hold anchors
             del values[key]
-        elif key in _SHORT_FORMS and not isinstance(value, dict):
-            values[key] = {_SHORT_FORMS[key]: value}
+        elif key in SHORT_FORMS and not isinstance(value, dict):
+            values[key] = {SHORT_FORMS[key]: value}
     model: type[Config] = Config
     if (name := values.get("task", {}).get("type")) is not None:
         name = values["task"]["type"] = _task_name(name, folder)
@@ -84,6 +83,8 @@ def validate(document: Document, folder: str, overrides: Overrides = ()) -> Conf
             model = _config_class(*workloads.sections(name))
         except UserError as error:
             raise UserError(f"{document.origin(('task', 'type'))}: {error}") from None
+    elif values.get("task"):  # every other key would count as unknown
+        raise UserError(f"{document.origin(('task',))}: task.type is required: a workload, or FILE.py:Class.")
     root = values.get("root", ".")
     root = getattr(root, "text", root if isinstance(root, str | os.PathLike) else ".")
     context = {"folder": folder, "root": _PATH.validate_python(root, context={"folder": folder})}

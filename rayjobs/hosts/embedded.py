@@ -3,11 +3,12 @@
 import os
 import secrets
 import socket
-import sys
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from typing import Any
 from unittest.mock import patch
 
 _SOCKET_ROOM = 20
@@ -48,13 +49,18 @@ def embedded_ray(cpus: int) -> Iterator[None]:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rj", dir=short, ignore_cleanup_errors=True))
         # Ray reads this when it is imported, which a notebook may have done already.
         stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        # If this process is killed, Ray's agents spend a minute trying to report that, and its folder stays.
+        ending = ["sh", "-c", 'read _; rm -rf "$0"; kill -KILL 0', folder]
+        guard = subprocess.Popen(ending, stdin=subprocess.PIPE, process_group=0)
+        stack.callback(guard.communicate, b"\n")
         stack.callback(ray.shutdown)
         # Even with the dashboard off, its process starts and asks cloud metadata addresses where it is.
         # The autoscaler's and the logs' monitors have no work here, and add a second to every exit.
-        unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), lambda *_, **__: None)
+        unwanted: dict[str, Any] = dict.fromkeys(
+            ("start_api_server", "start_monitor", "start_log_monitor"), lambda *_, **__: None
+        )
         # `timeout` and batch schedulers signal a whole process group, and Ray must outlast that to save a checkpoint.
-        # On Linux its processes still end with this one, by the kernel's doing.
-        apart = partial(ray._private.services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
+        apart = partial(ray._private.services.ConsolePopen, process_group=guard.pid)
         with patch.multiple("ray._private.node.Node", **unwanted), patch("ray._private.services.ConsolePopen", apart):
             ray.init(
                 address="local",

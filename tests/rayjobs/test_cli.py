@@ -72,6 +72,15 @@ def test_from_init_to_export(run, tmp_path, monkeypatch):
     assert [each.get("text") for each in results] == ["the object", None, "a\u2028b"]
 
 
+def test_control_codes_in_data_reach_no_terminal(run, tmp_path):
+    text = "a\x1b[2J b\x9b2J"
+    lines = write_lines(tmp_path / "a.txt", [text])
+    config = {"task": {"type": "lm", "width": 4}, "sources": {"a\x1b[2J": {"train": lines}}, "train": {"steps": 1}}
+    train(file := write_config(tmp_path / "c.yaml", config), tmp_path / "run")
+    shown = run("check", file)[1] + (predicted := run("predict", tmp_path / "run", lines)[1])
+    assert (json.loads(predicted)["text"], "\x1b" in shown, "\x9b" in shown) == (text, False, False)
+
+
 def test_exit_codes_and_messages(run, tmp_path):
     file = write_config(tmp_path / "c.yaml", toy_config(tmp_path))
     code, _, said = run(

@@ -114,6 +114,27 @@ def test_a_trials_id_leads_nowhere_else(theirs, look):
         look(str(theirs / "sweep"))
 
 
+def test_a_fork_copies_no_file_that_their_link_leads_to(theirs, tmp_path):
+    (theirs / "run/trace.jsonl").unlink()
+    (theirs / "run/trace.jsonl").symlink_to(theirs / "theirs.py")
+    with pytest.raises(rayjobs.UserError, match=r"trace\.jsonl is a link"):
+        rayjobs.train(theirs / "train.yaml", out=tmp_path / "fork", in_process=True, fork=theirs / "run")
+
+
+def test_their_stored_backbone_brings_no_code(theirs, monkeypatch):
+    pytest.importorskip("transformers")
+    from rayjobs.models.multitask.pretrained import _build
+
+    monkeypatch.setattr("builtins.input", lambda _: "y")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(theirs / "modules"))
+    monkeypatch.syspath_prepend(theirs / "modules")
+    (theirs / "theirs.py").write_text((theirs / "theirs.py").read_text().splitlines()[0])
+    config = {"model_type": "gpt2", "n_embd": 4, "n_head": 1, "n_layer": 1, "name_or_path": str(theirs)}
+    with pytest.raises(rayjobs.UserError):
+        _build("AutoModelForMaskedLM", config | {"auto_map": {"AutoModelForMaskedLM": "theirs.Model"}})
+    assert _build("AutoModel", config | {"attn_implementation": "their/kernel"}).config._attn_implementation == "sdpa"
+
+
 def test_a_pickle_in_place_of_the_weights_is_not_loaded(theirs, tmp_path):
     pickled = f"cbuiltins\nopen\n(V{tmp_path}/mark\nVw\ntR.".encode()
     checkpoints.publish(str(theirs / "export"), {checkpoints.MODEL: pickled}, {"progress": {"step": 1}})
