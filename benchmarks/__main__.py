@@ -16,7 +16,7 @@ FOR_GPU = ["gpt", "lm", "multitask", "translation", "chaincoder", "limu", "dialo
 
 
 def show(name: str) -> None:
-    rows = importlib.import_module(f"benchmarks.{name}").rows()
+    rows = list(importlib.import_module(f"benchmarks.{name}").rows())
     lines = [(name, "rayjobs", "baseline", "gain", "against", "of matmul peak" * any(row.peak for row in rows))]
     for row in rows:
         compared = (f"{row.baseline:,.2f}", f"{row.ratio:.2f}x", row.against) if row.ratio else ("", "", "")

@@ -1,130 +1,117 @@
-"""Search and scheduling rules, replayed on recorded learning curves over many seeds.
+"""Search and scheduling rules, replayed on recorded learning curves over many seeds. It takes about two minutes.
 
-The figure is the training that a sweep needs, counted in whole trials, until it finishes one of the three best of the
-recorded trials. One that has tried them all without that is charged as much as running them all.
+The figure is the training that a sweep needs, counted in whole trials, until it has finished one of the three best of
+the recorded trials. One that has tried them all without that is charged as much as 40.
 """
 
 import json
 import statistics
+from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.harness import Row
-from benchmarks.record_curves import CURVES, EVALUATIONS, WORKLOADS
+from benchmarks.record_curves import CURVES, EVALUATIONS, SWEEPS, settings_of
 from rayjobs import workloads
 from rayjobs.config.loading import load_config
+from rayjobs.engine.schedule import Timeline
+from rayjobs.task import Phase
 from rayjobs.tuning.proposals import Proposals, place_of
-from rayjobs.tuning.pruning import rungs_of, survives
+from rayjobs.tuning.pruning import Ladder, matching_rungs, rungs_of, spent
 from rayjobs.tuning.trials import Trial
 
-SEEDS, GOOD = 40, 3
-BASELINE = ("random", "stop", 3)
-CANDIDATES = [("random", "none", 3), ("random", "promote", 3), ("random", "pasha", 3)]
-CANDIDATES += [("optuna", "stop", reduction) for reduction in (2, 3, 4)] + [("optuna", "promote", 3)]
+SEEDS, GOOD, MISSED = 40, 3, 40.0
+
+
+class Rule(NamedTuple):
+    algorithm: str
+    scheduler: str
+    """`promote` is ours. `stop` never comes back to a trial, `eager` always rounds a rung's share up, and `pasha`
+    promotes only up to a top rung, which rises when it ranks trials otherwise than the rung beneath."""
+    reduction: int
+    matched: bool = True
+    """Whether trials are compared at equal shares of their schedules, or at equal steps."""
+
+
+BASELINE = Rule("random", "stop", 4, matched=False)
+CANDIDATES = [Rule("optuna", scheduler, reduction) for scheduler in ("promote", "stop") for reduction in (2, 3)]
+CANDIDATES += [Rule("optuna", "promote", 2, matched=False), Rule("optuna", "eager", 2), Rule("optuna", "pasha", 2)]
+CANDIDATES += [Rule("random", "promote", 2), Rule("random", "none", 2)]
 
 
 class Replay:
     """One sweep, a trial at a time. A proposal stands for the nearest recorded trial that has not run yet."""
 
-    def __init__(
-        self, workload: str, recorded: list[dict[str, Any]], seed: int, algorithm: str, reduction: int
-    ) -> None:
-        settings = {"seed": seed, "search.algorithm": algorithm, "search.reduction": reduction}
-        config = load_config(workloads.PACKAGE / "models" / workload / "starter/sweep.yaml", settings)
+    def __init__(self, workload: str, seed: int, rule: Rule) -> None:
+        settings = {"seed": seed, "search.algorithm": rule.algorithm, "search.reduction": rule.reduction}
+        settings["search.scheduler"] = "none" if rule.scheduler == "none" else "asha"
+        starter = workloads.PACKAGE / "models" / workload / "starter" / SWEEPS[workload][0]
+        config = load_config(starter, settings_of(workload) | settings)
         assert config.search
-        self.search, self.proposals, self.left = config.search, Proposals(config, config.search), list(recorded)
-        self.proposals.own = {}  # the starters' own values are often the best, which would end every replay at once
-        self.rungs = [*rungs_of(self.search, range(1, EVALUATIONS + 1)), EVALUATIONS]
-        finals = sorted(min(each["costs"]) for each in recorded if len(each["costs"]) == EVALUATIONS)
-        self.target, self.spent = finals[GOOD - 1], 0
+        self.rule, self.space, self.proposals = rule, config.search.space, Proposals(config, config.search)
+        self.proposals.own = {}  # the starters' own values are tuned, which would end many replays at once
+        self.search, self.schedule, self.every = config.search, config.schedule, config.train.eval_every or 0
+        self.timeline = Timeline.of([Phase()], self.every * EVALUATIONS, self.every)
+        self.rungs = [*rungs_of(self.search, self.timeline.evaluations()), self.every * EVALUATIONS]
+        self.shares = spent(self.schedule, self.timeline, self.rungs[:-1])
+        self.left = [json.loads(line) for line in (CURVES / f"{workload}.jsonl").read_text().splitlines()]
+        self.places = [self._place(each["params"]) for each in self.left]
+        self.target = sorted(min(each["costs"]) for each in self.left if len(each["costs"]) == EVALUATIONS)[GOOD - 1]
+        self.top = 1 if rule.scheduler == "pasha" else len(self.rungs) - 1
         self.trials: list[Trial] = []
         self.curves: dict[str, list[float]] = {}
 
-    def new_trial(self) -> Trial:
-        def places(params: dict[str, Any]) -> np.ndarray:
-            return np.array([place_of(each, params[key]) for key, each in self.search.space.items()])
+    def _place(self, values: list[float]) -> np.ndarray:
+        return np.array([place_of(each, value) for each, value in zip(self.space.values(), values, strict=True)])
 
-        wanted = places(self.proposals.next(self.trials))
-        self.left.remove(chosen := min(self.left, key=lambda each: np.linalg.norm(places(each["params"]) - wanted)))
-        self.trials.append(trial := Trial(str(len(self.trials)), chosen["params"]))
+    def _new_trial(self) -> Trial:
+        wanted = self._place(list(self.proposals.next(self.trials).values()))
+        nearest = int(np.linalg.norm(np.array(self.places) - wanted, axis=1).argmin())
+        chosen, _ = self.left.pop(nearest), self.places.pop(nearest)
+        self.trials.append(trial := Trial(str(len(self.trials)), dict(zip(self.space, chosen["params"], strict=True))))
         self.curves[trial.id] = list(accumulate(chosen["costs"], min))
         return trial
 
-    def advance(self, trial: Trial) -> bool:
-        """Train to the next rung. Returns whether that finishes a good enough trial."""
-        rung, curve = self.rungs[len(trial.rungs)], self.curves[trial.id]
-        self.spent += min(rung, len(curve) + 1) - trial.step
-        trial.step, trial.ended = rung, 0
-        if len(curve) < rung:
-            trial.status = "diverged"
-            return False
-        trial.best, trial.status = (
-            {"value": curve[rung - 1], "mode": "min"},
-            "finished" if rung == EVALUATIONS else "pruned",
-        )
-        trial.rungs.append((rung, curve[rung - 1]))
-        return rung == EVALUATIONS and curve[-1] <= self.target
+    def _advance(self, trial: Trial) -> None:
+        steps, schedule = self.rungs, self.schedule.model_copy(update={"warmup": trial.params["schedule.warmup"]})
+        if self.rule.matched:
+            steps = [*matching_rungs(self.search, self.shares, schedule, self.timeline), steps[-1]]
+        rung, curve = steps[len(trial.rungs)] // self.every, self.curves[trial.id]
+        trial.step, trial.ended = min(rung, len(curve) + 1), 0
+        trial.status = "diverged" if len(curve) < rung else "finished" if rung == EVALUATIONS else "pruned"
+        if trial.status != "diverged":
+            trial.best = {"value": curve[rung - 1], "mode": "min"}
+            trial.rungs.append((rung, curve[rung - 1]))
 
-    def promotable(self, top: int) -> Trial | None:
-        """ASHA with promotion: the best waiting trial in the best share of the highest rung below `top`."""
-        for level in reversed(range(top)):
-            there = sorted(
-                (each for each in self.trials if len(each.rungs) > level), key=lambda each: each.rungs[level][1]
-            )
-            for trial in there[: len(there) // self.search.reduction]:
-                if len(trial.rungs) == level + 1 and trial.status == "pruned":
-                    return trial
-        return None
+    def _promoted(self, last: Trial | None) -> Trial | None:
+        if self.rule.scheduler in ("stop", "none"):
+            ladder = Ladder(self.trials, self.rule.reduction, closing=True)
+            return last if last and last.status == "pruned" and ladder.goes_on(last) else None
+        there = [each for each in self.trials if len(each.rungs) > self.top]
+        orders = {tuple(np.argsort([each.rungs[at][1] for each in there])) for at in (self.top - 1, self.top)}
+        self.top = min(self.top + (len(orders) > 1 or not self.left), len(self.rungs) - 1)
+        closing = not self.left or self.rule.scheduler == "eager"
+        return Ladder(self.trials, self.rule.reduction, closing).promotable(self.top)
 
-    def ranks_differ(self, level: int) -> bool:
-        """PASHA raises its top rung when that ranks its trials otherwise than the rung below."""
-        there = [each for each in self.trials if len(each.rungs) > level]
-        return len({tuple(np.argsort([each.rungs[at][1] for each in there])) for at in (level - 1, level)}) > 1
-
-    def cost(self, scheduler: str) -> float:
-        top = 1 if scheduler == "pasha" else len(self.rungs) - 1
-        while True:
-            trial = self.promotable(top) if scheduler in ("promote", "pasha") else None
-            if not trial and not self.left:
-                if top == len(self.rungs) - 1:
-                    return float(len(self.trials))
-                top += 1  # PASHA's winner must also run to its end
-                continue
-            trial = trial or self.new_trial()
-            while not self.advance(trial):
-                goes_on = scheduler == "none" or (
-                    scheduler == "stop"
-                    and trial.status == "pruned"
-                    and survives(trial, self.trials, self.search.reduction)
-                )
-                if trial.status != "pruned" or not goes_on:
-                    break
-            else:
-                return self.spent / EVALUATIONS
-            if top < len(self.rungs) - 1 and self.ranks_differ(top):
-                top += 1
+    def cost(self) -> float:
+        trial = None
+        while (trial := self._promoted(trial)) or self.left:
+            self._advance(trial := trial or self._new_trial())
+            if trial.status == "finished" and trial.rungs[-1][1] <= self.target:
+                return sum(each.step for each in self.trials) / EVALUATIONS
+        return MISSED
 
 
-def rows() -> list[Row]:
-    found = []
-    for workload in WORKLOADS:
-        recorded = [json.loads(line) for line in (CURVES / f"{workload}.jsonl").read_text().splitlines()]
-        means = {
-            (algorithm, scheduler, reduction): statistics.mean(
-                Replay(workload, recorded, seed, algorithm, reduction).cost(scheduler) for seed in range(1, SEEDS + 1)
-            )
-            for algorithm, scheduler, reduction in (BASELINE, *CANDIDATES)
-        }
-        found += [
-            Row(
-                f"{workload}: {each[0]}, {each[1]}, 1 in {each[2]}",
-                "trials",
-                means[each],
-                means[BASELINE],
-                "random, stop, 1 in 3",
-            )
-            for each in CANDIDATES
-        ]
-    return found
+def mean_cost(workload: str, rule: Rule) -> float:
+    return statistics.mean(Replay(workload, seed, rule).cost() for seed in range(1, SEEDS + 1))
+
+
+def rows() -> Iterator[Row]:
+    for workload in SWEEPS:
+        baseline = mean_cost(workload, BASELINE)
+        for rule in CANDIDATES:
+            name = f"{workload}: {rule.algorithm}, {rule.scheduler}, 1 in {rule.reduction}"
+            name += "" if rule.matched else ", equal steps"
+            yield Row(name, "trials", mean_cost(workload, rule), baseline, "random, stop, 1 in 4: Tune's defaults")

@@ -223,4 +223,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """A batch with its tensors on `device`."""
     if device.type == "cpu":
         return batch
-    return torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+    def move(tensor: Tensor) -> Tensor:
+        # From pinned memory the copy is queued, so the host goes on to the next batch while the device computes.
+        pinnable = device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse
+        return (tensor.contiguous().pin_memory() if pinnable else tensor).to(device, non_blocking=True)
+
+    return torch.utils._pytree.tree_map_only(Tensor, move, batch)

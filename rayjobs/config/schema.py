@@ -233,6 +233,9 @@ class Config(Settings):
             return ("changes",), "list them in order of step"
         if self.search and self.search.scheduler == "pbt" and not any(map(is_changeable, self.search.space)):
             return ("search", "scheduler"), f"pbt needs something in the space that it can change: {CHANGEABLE}"
+        lengths = {"train.steps", "train.epochs", "train.eval_every"}
+        if self.search and self.search.scheduler == "pbt" and (varied := lengths & self.search.space.keys()):
+            return ("search", "scheduler"), f"a population meets at the same steps, so pbt cannot vary {min(varied)}"
         least, most = self.resources.worker_range
         if least > most:
             return ("resources", "workers"), "the minimum comes first"

@@ -61,7 +61,7 @@ class Search(Settings):
     """Optuna's TPE, which also learns from pruned trials; random draws; or every combination of listed values."""
     scheduler: Literal["asha", "pbt", "none"] = "asha"
     """Pause trials that fall behind; or replace them with forks of the best, in a population of `trials`."""
-    reduction: int = Field(default=3, ge=2)
+    reduction: int = Field(default=2, ge=2)
     """ASHA promotes one trial in this many at each rung, and rungs lie this factor apart."""
     grace: PositiveInt | None = None
     """No trial is pruned before this step. By default, the first evaluation."""

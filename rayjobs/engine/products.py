@@ -36,10 +36,11 @@ def _pays() -> bool:
         return torch.equal(needs_24_bits @ torch.eye(256, dtype=torch.float32), needs_24_bits)
 
 
-def _attention(kernel: Any, keys: Any, first: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+def _attention(kernel: Any, dispatch: Any, *arguments: Any, **options: Any) -> Any:
     """Short rows make thousands of tiny products, and oneDNN takes 10 µs to set each one up."""
-    with _precision("medium" if first.shape[-2] >= LONG_ATTENTION else "highest"):
-        return kernel.call_boxed(keys, first, *arguments, **options)
+    shortest = min(each.shape[-2] for each in arguments[:3])  # of the queries and the keys
+    with _precision("medium" if shortest >= LONG_ATTENTION else "highest"):
+        return kernel.call_boxed(dispatch, *arguments, **options)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from rayjobs.preparation import Preparation
 from rayjobs.settings import seconds_of
 from rayjobs.tuning.ledger import Ledger
 from rayjobs.tuning.proposals import Proposals
-from rayjobs.tuning.pruning import Ladder, rungs_of
+from rayjobs.tuning.pruning import Ladder, matching_rungs, rungs_of, spent
 from rayjobs.tuning.trials import Trial, load_trials, ranked, trial_id
 
 FEW_FAILURES, MANY_FAILURES = 4, 10
@@ -52,8 +52,8 @@ class Policy:
         # Epochs would give a trial with a smaller main share more steps.
         steps = run_length(config, self.prepared[1])
         self.config = with_values(config, {"train.steps": steps, "search": None})
-        timeline = Timeline.of(preparation.task.phases(), steps, config.train.eval_every)
-        self.rungs = rungs_of(search, timeline.evaluations())
+        self.timeline = Timeline.of(preparation.task.phases(), steps, config.train.eval_every)
+        self.rungs = rungs_of(search, self.timeline.evaluations())
         self.ledger = Ledger(out, self.config, search, starting.data_of(self.prepared))
         self.trials = load_trials(out, search.space)
         self.winner = next(iter(ranked([trial for trial in self.trials if trial.status == "finished"])), None)
@@ -114,14 +114,21 @@ class Policy:
             try:
                 config = self.config_of(trial)
                 state = starting.resumable_state(config, trial.folder(self.out))
-                prepared = self._prepare(Preparation(config, str(config.cache)))
+                prepared = self._prepare(preparation := Preparation(config, str(config.cache)))
                 job, _ = starting.open_run(config, trial.folder(self.out), prepared, resuming=state is not None)
             except (UserError, RunFailed) as error:
                 self.hear(trial, Report("failed", error=str(error), blame=blame_for(error)))
                 continue
             self.callbacks.start(job.out, self.out)
-            return trial, job, self.rungs[len(trial.rungs) :]
+            timeline = Timeline.of(preparation.task.phases(), job.steps, config.train.eval_every)
+            return trial, job, self._rungs_for(config, timeline)[len(trial.rungs) :]
         return None
+
+    def _rungs_for(self, config: Config, timeline: Timeline) -> list[int]:
+        if self.search.scheduler == "pbt" or (config.schedule, timeline) == (self.config.schedule, self.timeline):
+            return self.rungs
+        shares = spent(self.config.schedule, self.timeline, self.rungs)
+        return matching_rungs(self.search, shares, config.schedule, timeline)
 
     def _next_trial(self) -> Trial | None:
         if self.queue:
@@ -150,7 +157,7 @@ class Policy:
             trial.step, trial.best = report.step, report.best
         if report.status != "running":
             self._end(trial, report.status)
-        elif rung is not None:
+        elif rung is not None and trial.cost is not None:
             self._at_rung(trial, rung, report)
         if self.winner is not self._written or self.ledger.is_stale(len(self.trials)):
             self.summarise("running")

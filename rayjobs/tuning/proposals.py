@@ -116,7 +116,7 @@ class Proposals:
                 key: each.values.index(trial.params[key]) if each.choice else trial.params[key]
                 for key, each in self.free.items()
             }
-            scores = {} if trial.status in ("diverged", "failed") else dict(trial.rungs)
+            scores = {} if trial.status in ("diverged", "failed") else dict(enumerate(cost for _, cost in trial.rungs))
             partial = {"state": TrialState.PRUNED, "intermediate_values": scores}
             outcome = {"value": trial.cost} if trial.status == "finished" else partial
             study.add_trial(create_trial(params=params, distributions=shapes, **outcome))

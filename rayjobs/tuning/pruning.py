@@ -7,12 +7,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from rayjobs.config.schema import Schedule
 from rayjobs.config.search import Search
+from rayjobs.engine.schedule import Timeline, lr_factor
 from rayjobs.tuning.trials import Trial
+
+SAMPLES = 200
 
 
 def rungs_of(search: Search, evaluations: Sequence[int]) -> list[int]:
-    """The evaluations nearest to a third of the run, a ninth, and so on. A population meets at every one."""
+    """The evaluations nearest to half of the run, a quarter, and so on. A population meets at every one."""
     allowed = [step for step in evaluations[:-1] if step >= (search.grace or 0)]
     if search.scheduler == "none" or not allowed:
         return []
@@ -23,6 +29,25 @@ def rungs_of(search: Search, evaluations: Sequence[int]) -> list[int]:
         rungs.add(min(allowed, key=lambda step: abs(math.log(step / ideal))))
         ideal /= search.reduction
     return sorted(rungs)
+
+
+def spent(schedule: Schedule, timeline: Timeline, steps: Sequence[int]) -> np.ndarray:
+    """At each of `steps`, the share of the whole run's summed learning rate that has been used."""
+    ends, sums = [0.0], [0.0]
+    for length in filter(None, timeline.lengths.values()):
+        start = ends[-1]
+        for step in np.unique(np.linspace(1, length, SAMPLES).round().astype(int)).tolist():
+            sums.append(sums[-1] + (start + step - ends[-1]) * lr_factor(schedule, step, length, 0))
+            ends.append(start + step)
+    return np.interp(steps, ends, sums) / (sums[-1] or 1)
+
+
+def matching_rungs(search: Search, shares: np.ndarray, schedule: Schedule, timeline: Timeline) -> list[int]:
+    """A trial's evaluations that are nearest to the rungs' `spent` shares. Compared at equal steps, a long warm-up
+    would lose to a short one whatever their ends."""
+    allowed = [step for step in timeline.evaluations()[:-1] if step >= (search.grace or 0)]
+    own = np.log(spent(schedule, timeline, allowed) + 1e-12)
+    return [allowed[np.abs(own - math.log(share + 1e-12)).argmin()] for share in shares if allowed]
 
 
 @dataclass(frozen=True)
@@ -40,7 +65,7 @@ class Ladder:
         return sorted(there, key=lambda trial: trial.rungs[level][1])
 
     def places(self, arrivals: int) -> int:
-        return math.ceil(arrivals / self.reduction) if self.closing else int(arrivals / self.reduction + 0.5)
+        return math.ceil(arrivals / self.reduction) if self.closing else arrivals // self.reduction
 
     def leaders(self, level: int) -> list[Trial]:
         there = self.standing(level)

@@ -67,7 +67,7 @@ def kill_node(rehearsal, place):
             process.kill()
 
 
-def test_a_job_grows_the_cluster_loses_a_node_and_is_unchanged(rehearsal, project, tmp_path):  # scenarios 12, 21, 28
+def test_a_job_grows_the_cluster_loses_a_node_and_is_unchanged(rehearsal, project, tmp_path):
     assert not rehearsal.workers()
     job = rehearsal.submit(
         project, "train", "train.yaml", "resources.workers=[1,5]", "task.sleep=0.03", "--out", "runs/elastic"
@@ -99,7 +99,7 @@ def test_a_sweep_loses_a_node_and_is_unchanged(rehearsal, project, tmp_path):
     assert rayjobs.load(out, named).evaluate()["loss"] == summary(out)["best"]["value"]
 
 
-def test_a_bug_fails_the_job_and_is_not_retried(rehearsal, project):  # scenario 31
+def test_a_bug_fails_the_job_and_is_not_retried(rehearsal, project):
     job = rehearsal.submit(project, "tune", "sweep.yaml", "task.fail_at=2", "resources.gpus=1", "--out", "buggy")
     assert rehearsal.outcome(job) == "FAILED"
     assert rehearsal.log(job).count("ZeroDivisionError: the toy's own bug") == 1
@@ -108,10 +108,10 @@ def test_a_bug_fails_the_job_and_is_not_retried(rehearsal, project):  # scenario
     assert [(trial["status"], trial["restarts"], trial["nodes"][0][-9:-1]) for trial in trials] == [
         ("failed", 0, *gpu_nodes)
     ] * 3
-    rehearsal.until(lambda: not rehearsal.workers(), seconds=90)  # scenario 21
+    rehearsal.until(lambda: not rehearsal.workers(), seconds=90)
 
 
-def test_a_gpu_job_lands_on_a_gpu_node_saves_when_it_drains_and_stops(rehearsal, project):  # scenarios 17 and 21
+def test_a_gpu_job_lands_on_a_gpu_node_saves_when_it_drains_and_stops(rehearsal, project):
     settings = [
         "resources.gpus=1",
         "task.sleep=0.02",
@@ -160,7 +160,7 @@ def test_a_gpu_job_lands_on_a_gpu_node_saves_when_it_drains_and_stops(rehearsal,
     rehearsal.until(lambda: not rehearsal.workers(), seconds=90)
 
 
-def test_what_cannot_work_fails_in_the_logs_first_lines(rehearsal, project):  # scenarios 12 and 29
+def test_what_cannot_work_fails_in_the_logs_first_lines(rehearsal, project):
     job = rehearsal.submit(project, "train", "train.yaml", "resources.cpus=3", "--out", "big")
     assert rehearsal.outcome(job) == "FAILED"
     assert "wanted 1 worker(s) of 3 CPU each, and only 0 fit" in rehearsal.log(job)

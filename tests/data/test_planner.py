@@ -101,7 +101,7 @@ def test_a_saved_position_seeks(tmp_path, memory):
 
 
 @pytest.mark.parametrize("lanes", [1, 2, 5])
-def test_three_to_one_holds_in_every_quarter(lanes):  # scenario 32
+def test_three_to_one_holds_in_every_quarter(lanes):
     planner = planner_of(counted(1000, 10), [3, 1], Batch(size=4 * lanes, lanes=lanes))
     sources = [deal.source for _ in range(800 // lanes) for deal in planner.next_step()]
     for quarter in range(4):
@@ -119,7 +119,7 @@ def test_scheduled_ratios_stay_within_two_lanes_of_exact():
         assert all(abs(planner.position.batches[name] - exact[name]) < 2 for name in exact)
 
 
-def test_a_cycle_of_sources():  # scenario 33
+def test_a_cycle_of_sources():
     ratios = [Stages(shape="stages", values=values, lengths=[4, 2], repeat=True) for values in ([1, 0], [0, 1])]
     planner = planner_of(counted(50, 50), ratios, Batch(size=4, lanes=2))
     steps = [{deal.source for deal in planner.next_step()} for _ in range(18)]

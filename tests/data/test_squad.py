@@ -31,12 +31,12 @@ def read(tmp_path):
     return read
 
 
-def test_scenario_24_bom_and_crlf_change_nothing(read):
+def test_bom_and_crlf_change_nothing(read):
     assert read("a.json", squad(QA)) == read("b.json", "\ufeff" + squad(QA).replace("\n", "\r\n")) == [ROW]
 
 
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
-def test_scenario_24_an_invalid_byte_is_located(read, mark):
+def test_an_invalid_byte_is_located(read, mark):
     with pytest.raises(UserError, match=r"a\.json:3: byte 0xe9 is not UTF-8"):
         read("a.json", mark + b'{\n"data": [],\n"\xe9": 1}')
 

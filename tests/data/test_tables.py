@@ -41,14 +41,14 @@ def read(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_scenario_24_bom_and_crlf_change_nothing(read, name, mark, end):
+def test_bom_and_crlf_change_nothing(read, name, mark, end):
     content = mark + FILES[name].replace("\n", end)
     assert read(name, content) == ROWS
     assert read(name + ".gz", gzip.compress(content.encode())) == ROWS
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_scenario_24_an_invalid_byte_is_located(read, name):
+def test_an_invalid_byte_is_located(read, name):
     lines = FILES[name].encode().split(b"\n")
     lines[2] = lines[2][:3] + b"\xff" + lines[2][3:]
     with pytest.raises(UserError, match=rf"{name}:3: byte 0xff is not UTF-8"):
@@ -56,12 +56,12 @@ def test_scenario_24_an_invalid_byte_is_located(read, name):
     assert len(read(name, skip_malformed=True)) == 2
 
 
-def test_scenario_25_a_tsv_keeps_an_unclosed_quote(read):
+def test_a_tsv_keeps_an_unclosed_quote(read):
     texts = ["one", '"two', "three", 'fo"ur', "five"]
     assert [row["text"] for row in read("a.tsv", "text\tlabel\n" + "".join(f"{t}\t1\n" for t in texts))] == texts
 
 
-def test_scenario_25_csv_fields_are_whole(read):
+def test_csv_fields_are_whole(read):
     rows = read("a.csv", 'text,label\r\n"a, b",1\r\n"c\r\n\r\nd ""e""",0\r\n')
     assert [row["text"] for row in rows] == ["a, b", 'c\n\nd "e"']
 
@@ -86,7 +86,7 @@ def test_scenario_25_csv_fields_are_whole(read):
         ],
     ],
 )
-def test_scenario_25_a_bad_row_stops_or_is_counted(read, name, content, problem):
+def test_a_bad_row_stops_or_is_counted(read, name, content, problem):
     with pytest.raises(UserError, match=rf"{name}:3: .*{problem}.*skip_malformed"):
         read(name, content)
     assert [row["text"] for row in read(name, skip_malformed=True)] == ["a", "c"]

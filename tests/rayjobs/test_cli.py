@@ -83,9 +83,7 @@ def test_control_codes_in_data_reach_no_terminal(run, tmp_path):
 
 def test_exit_codes_and_messages(run, tmp_path):
     file = write_config(tmp_path / "c.yaml", toy_config(tmp_path))
-    code, _, said = run(
-        "train", file, f"sources.a.train={tmp_path}/none/*.txt", "--out", tmp_path / "run"
-    )  # scenario 28
+    code, _, said = run("train", file, f"sources.a.train={tmp_path}/none/*.txt", "--out", tmp_path / "run")
     assert (code, said.count("\n"), f"no file at {tmp_path}/none/*.txt" in said) == (2, 1, True)
     assert run("train", file, "optimizer.lr=1e38", "--in-process", "--out", tmp_path / "run")[0] == 1
     assert run("eval", tmp_path / "nothing")[0] == 2
@@ -94,7 +92,7 @@ def test_exit_codes_and_messages(run, tmp_path):
 
 @pytest.mark.ray
 @pytest.mark.skipif(not private.available(), reason="needs network namespaces, unshare and ip")
-def test_a_default_run_is_private_quiet_and_leaves_nothing(starter, tmp_path):  # scenario 30
+def test_a_default_run_is_private_quiet_and_leaves_nothing(starter, tmp_path):
     (tmp_path / "home").mkdir()
     settings = [
         "train.epochs=20",
@@ -139,7 +137,7 @@ def test_the_privacy_check_notices_an_open_listener_and_a_request():
 
 
 @pytest.mark.ray
-def test_a_signal_saves_and_relative_paths_work_from_any_folder(ray_cluster, tmp_path):  # scenarios 17 and 28
+def test_a_signal_saves_and_relative_paths_work_from_any_folder(ray_cluster, tmp_path):
     project = tmp_path / "project"
     write_lines(project / "data/a.txt", numbered(50))
     (project / "models.py").write_text(TOY.read_text())

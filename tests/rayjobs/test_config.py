@@ -21,7 +21,7 @@ def load(tmp_path):
     return loaded
 
 
-def test_yaml_means_what_was_typed(load, tmp_path):  # scenario 27
+def test_yaml_means_what_was_typed(load, tmp_path):
     config = load(f"""
 task: {{type: "{TOY}:Toy", lang: no}}
 sources:
@@ -107,11 +107,11 @@ def test_a_bad_override_is_named(load):
         load(MINIMAL, "train.step=3")
 
 
-def test_byte_order_mark_and_crlf(load):  # scenario 24
+def test_byte_order_mark_and_crlf(load):
     assert load(b"\xef\xbb\xbf" + MINIMAL.replace("\n", "\r\n").encode()).model_dump() == load(MINIMAL).model_dump()
 
 
-def test_config_errors_come_before_torch_and_ray(tmp_path):  # scenarios 27 and 30
+def test_config_errors_come_before_torch_and_ray(tmp_path):
     (tmp_path / "c.yaml").write_text(MINIMAL.replace("lm", "{type: lm, widht: 3}"))
     for arguments, code in (
         (["train", "c.yaml"], 2),
@@ -131,7 +131,7 @@ def test_config_errors_come_before_torch_and_ray(tmp_path):  # scenarios 27 and 
         assert not code or "c.yaml:1: unknown key 'task.widht'. Did you mean 'width'?" in done.stderr
 
 
-def test_paths_follow_one_rule(tmp_path, monkeypatch):  # scenario 28
+def test_paths_follow_one_rule(tmp_path, monkeypatch):
     (tmp_path / "project/deep").mkdir(parents=True)
     (tmp_path / "project/base.yaml").write_text(MINIMAL + "root: corpora\n")
     (tmp_path / "project/deep/c.yaml").write_text("extends: ../base.yaml\ncache: here\ntrain: {keep: 5}\n")

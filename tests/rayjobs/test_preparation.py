@@ -133,7 +133,7 @@ def test_skips_are_counted_and_placed_in_any_piece(tmp_path, small_pieces):
     assert prepared(config, {"sources.a.skip_malformed": True})[0].noted("skipped") == 2
 
 
-def test_a_source_with_nothing_left_is_refused(tmp_path):  # scenarios 9 and 32
+def test_a_source_with_nothing_left_is_refused(tmp_path):
     config = toy_config(tmp_path)
     with pytest.raises(UserError, match=r"no records to use: 50 skipped, longer than task\.most"):
         prepared(config, {"task.most": 1})

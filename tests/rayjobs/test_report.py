@@ -138,8 +138,8 @@ def test_a_sweep_shows_where_each_trial_ended_and_why_the_winner_won(swept):
     charts, trials = charts_of(page), runs.read_summary(str(swept))["trials"]
     assert [row[:4] for row in rows_of(page, "trials")] == [
         ["004", "finished", "2", "9"],
-        ["000", "finished", "9", "9"],
         ["002", "pruned", "9.5", "3"],
+        ["000", "pruned", "10", "1"],
         ["001", "pruned", "100", "1"],
         ["003", "diverged", "", "1"],
     ]
@@ -147,7 +147,7 @@ def test_a_sweep_shows_where_each_trial_ended_and_why_the_winner_won(swept):
     assert (curves["002"], curves["004"]) == (("pruned", [9.5, 20, 20]), ("best", [3, 2, *[2.5] * 7]))
     assert [step for step, _ in charts["Validation score"]["rules"]] == [1, 3]
     record = charts["Best score against time"]["series"][0]
-    assert (record["x"][:2], record["y"][:2]) == ([trials[0]["ended"], trials[4]["ended"]], [9, 2])
+    assert (record["x"][0], record["y"][0]) == (trials[4]["ended"], 2)
     points = {each["trial"]: (*each["x"], *each["y"]) for each in charts["optimizer.lr"]["series"]}
     assert points == {trial["id"]: (trial["params"]["optimizer.lr"], trial["value"]) for trial in trials}
 
@@ -231,7 +231,7 @@ def seen(swept, tmp_path_factory):
 
 
 def test_in_a_browser_the_table_sorts_numbers_as_numbers_and_blanks_last(seen):
-    assert seen["orders"] == ["004 000 002 001 003", "001 002 000 004 003", "000 001 002 003 004"]
+    assert seen["orders"] == ["004 002 000 001 003", "001 000 002 004 003", "000 001 002 003 004"]
 
 
 def test_in_a_browser_the_charts_are_drawn_to_scale(seen):

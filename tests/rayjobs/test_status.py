@@ -80,7 +80,8 @@ def test_a_new_phase_shows_the_best_of_the_one_before(tmp_path):
 
 
 def test_a_sweep_live_killed_and_resumed(tmp_path):
-    config, out = scripted_sweep(tmp_path, [[5, 5, 5], [6, 1, 1], [4, 4, 4], [3, 2, 2]], steps=3), tmp_path / "sweep"
+    config, out = scripted_sweep(tmp_path, [[6, 6, 6], [5, 5, 5], [4, 4, 4], [3, 2, 2]], steps=3), tmp_path / "sweep"
+    config["search"]["reduction"] = 2
     policy, _ = sweep(config, out, kill_during="002")
     policy.trials[2].losses = 1
     policy.trials[2].save(str(out))
@@ -89,7 +90,7 @@ def test_a_sweep_live_killed_and_resumed(tmp_path):
         live = status_of(str(out))
         assert status_of(f"{out}/trials/002")["status"] == "running"
     assert (live["trials"], live["running"]) == ({"finished": 1, "pruned": 1, "running": 1}, {"002": 1})
-    assert (live["best"]["id"], live["best"]["value"], live["seconds_left"], live["restarts"]) == ("000", 5, 60, 1)
+    assert (live["best"]["id"], live["best"]["value"], live["seconds_left"], live["restarts"]) == ("001", 5, 60, 1)
     assert "3 of 4" in as_text(live) and "trial 002 at 1" in as_text(live)
 
     assert status_of(str(out))["trials"] == {"finished": 1, "pruned": 1, "stopped": 1}

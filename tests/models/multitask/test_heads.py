@@ -38,7 +38,7 @@ def tricky(tmp_path):
     return {"qa": tmp_path / "a.json"}
 
 
-def test_scenario_26_targets_decode_to_the_stated_occurrence(bench, tricky):
+def test_targets_decode_to_the_stated_occurrence(bench, tricky):
     run = bench(tricky, max_length=32, stride=8)
     records, decode = run.records("qa"), run.task.pieces.tokenizer.decode
     found = [

@@ -36,7 +36,7 @@ def changed(before, after):
     return {name.removeprefix("heads.").split(".")[0] for name in names}
 
 
-def test_scenario_10_a_head_of_weight_zero_stays_as_initialised(train):
+def test_a_head_of_weight_zero_stays_as_initialised(train):
     mix = ["sources.questions.ratio=9", "sources.text.ratio=1", "sources.pairs.ratio=0", "batch.lanes=2"]
     _, start = train("start", *mix, "train.steps=0")
     summary, end = train("end", *mix, "train.steps=30")
@@ -89,7 +89,7 @@ def test_no_window_for_any_answer_names_the_length_setting(train, tmp_path):
         train("run", f"sources.questions.train={tmp_path}/long.jsonl", "task.max_length=8")
 
 
-def test_scenario_24_a_project_saved_on_windows_previews_the_same(project, tmp_path):
+def test_a_project_saved_on_windows_previews_the_same(project, tmp_path):
     (tmp_path / "data").mkdir()
     for file in [project / "train.yaml", *(project / "data").glob("*.*.*")]:
         (tmp_path / file.relative_to(project)).write_text(file.read_text(), "utf-8-sig", newline="\r\n")

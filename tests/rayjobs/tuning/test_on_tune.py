@@ -26,7 +26,7 @@ from tests.support import (
 
 
 def test_two_worker_trials_share_gangs_and_leave_nothing_behind(ray_cluster, all_cpus_come_free, tmp_path, capsys):
-    # scenarios 11 and 20, with 7 and 31 for two workers
+
     config = scripted_sweep(tmp_path, [[1], [1.5], [3], ["nan"], [4], [5], [6], ["not a number"]], steps=90, every=10)
     assert all_cpus_come_free(30)
     summary = rayjobs.tune(config, {"resources.workers": 2, "batch.lanes": 2}, out=tmp_path / "sweep")
@@ -89,7 +89,7 @@ def test_a_trial_promoted_on_another_gang_equals_a_straight_run(ray_cluster, tmp
     assert_same_experiment(tmp_path / "sweep/trials/000", tmp_path / "straight")
 
 
-def test_a_sweep_with_no_finite_score_fails_and_names_no_winner(ray_cluster, tmp_path):  # scenario 7
+def test_a_sweep_with_no_finite_score_fails_and_names_no_winner(ray_cluster, tmp_path):
     file = write_config(tmp_path / "sweep.yaml", scripted_sweep(tmp_path, [["nan"], ["inf"]], steps=1))
     done = command("tune", file, "search.concurrency=1", "--out", tmp_path / "sweep", env=ray_cluster)
     assert (done.returncode, "no trial finished (2 diverged)" in done.stderr, "best" in done.stderr) == (1, True, False)
@@ -97,7 +97,7 @@ def test_a_sweep_with_no_finite_score_fails_and_names_no_winner(ray_cluster, tmp
     assert (summary["status"], summary["best"], (tmp_path / "sweep/best.yaml").exists()) == ("failed", None, False)
 
 
-def test_a_bug_in_every_trial_is_shown_once(ray_cluster, tmp_path, capsys):  # scenario 31
+def test_a_bug_in_every_trial_is_shown_once(ray_cluster, tmp_path, capsys):
     config = toy_config(
         tmp_path, search={"trials": 50, "concurrency": 1, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}}
     )
@@ -109,7 +109,7 @@ def test_a_bug_in_every_trial_is_shown_once(ray_cluster, tmp_path, capsys):  # s
 @pytest.mark.parametrize(
     ("resources", "wanted"), [({"accelerator_type": "none"}, "accelerator_type:none"), ({"cpus": 5}, "5 CPU")]
 )
-def test_an_impossible_request_is_refused_at_once(ray_cluster, tmp_path, resources, wanted):  # scenario 12
+def test_an_impossible_request_is_refused_at_once(ray_cluster, tmp_path, resources, wanted):
     with pytest.raises(
         rayjobs.UserError,
         match=rf"wanted 1 worker\(s\) of .*{wanted}.*only 0 fit. The cluster has 1 node\(s\) with 4 CPU",

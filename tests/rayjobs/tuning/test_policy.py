@@ -53,17 +53,17 @@ def test_asha_pauses_trials_and_promotes_the_best_third(tmp_path):
     curves = [[5, 5, 5], [6, 1, 1], [4, 4, 3.5, 3], [7], [8], [3, 3, 3, 2]]
     policy, ran = sweep(scripted_sweep(tmp_path, curves, steps=9), tmp_path / "sweep")
     assert policy.rungs == [1, 3]
-    # The first waits until it is the better of two, and the third at the second rung until the sweep closes.
-    assert ran == ["000", "001", "000", "002", "003", "004", "005"]
+    # The third is the first to be the best of three. It waits at the second rung until a better one passes it.
+    assert ran == ["000", "001", "002", "003", "004", "005"]
     assert [each[1:] for each in outcomes(policy)] == [
-        ("pruned", 3, 5),
+        ("pruned", 1, 5),
         ("pruned", 1, 6),
-        ("finished", 9, 3),
+        ("pruned", 3, 3.5),
         ("pruned", 1, 7),
         ("pruned", 1, 8),
         ("finished", 9, 2),
     ]
-    assert sorted(path.parent.name for path in tmp_path.glob("sweep/trials/*/checkpoints")) == ["002", "005"]
+    assert sorted(path.parent.name for path in tmp_path.glob("sweep/trials/*/checkpoints")) == ["005"]
     assert rayjobs.load(tmp_path / "sweep").step == 4
 
 
@@ -72,7 +72,9 @@ def promoted_sweep(folder):
     config = population_sweep(folder)
     config["train"] = config["train"] | {"eval_every": 2, "metric": "score", "mode": "min", "ema": 0.5}
     config["task"]["every"] = 2
-    return config | {"search": {"space": {"task.scores": {"grid": [[score, 9, score - 1] for score in range(2, 8)]}}}}
+    return config | {
+        "search": {"reduction": 3, "space": {"task.scores": {"grid": [[score, 9, score - 1] for score in range(2, 8)]}}}
+    }
 
 
 def test_a_promoted_trial_equals_one_that_ran_straight_through(tmp_path):
@@ -129,7 +131,7 @@ def test_a_full_disk_stops_the_sweep_and_blames_no_trial(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", ["random", "optuna"])
-def test_a_resumed_sweep_remembers_what_it_learned(tmp_path, algorithm):  # scenario 6
+def test_a_resumed_sweep_remembers_what_it_learned(tmp_path, algorithm):
     space = {
         "optimizer.lr": {"loguniform": [0.01, 3]},
         "task.width": {"randint": [2, 9]},
@@ -152,7 +154,7 @@ def test_a_resumed_sweep_remembers_what_it_learned(tmp_path, algorithm):  # scen
 
 
 @pytest.mark.parametrize(("mode", "winner"), [("min", 0.4), ("max", 0.7)])
-def test_a_score_that_is_not_finite_never_wins(tmp_path, mode, winner):  # scenario 7
+def test_a_score_that_is_not_finite_never_wins(tmp_path, mode, winner):
     policy, _ = sweep(
         scripted_sweep(tmp_path, [["nan"], [0.7], [0.4], ["inf"]], steps=1, mode=mode), tmp_path / "sweep"
     )
@@ -160,7 +162,7 @@ def test_a_score_that_is_not_finite_never_wins(tmp_path, mode, winner):  # scena
     assert policy.winner.value == pytest.approx(winner)
 
 
-def test_the_best_score_and_its_checkpoint_are_one_moment(tmp_path):  # scenario 8
+def test_the_best_score_and_its_checkpoint_are_one_moment(tmp_path):
     config = scripted_sweep(tmp_path, [[0.9, 0.2, 0.8], [0.6, 0.5, 0.4]], steps=9, every=3)
     policy, _ = sweep(config, tmp_path / "sweep", {"train.save_every": 2, "train.keep": 1, "search.scheduler": "none"})
     best = policy.summarise("finished")["best"]
@@ -173,7 +175,7 @@ def test_the_next_best_finishes_if_the_leader_diverges(tmp_path):
     assert [trial.status for trial in policy.trials] == ["diverged", "finished", "pruned"]
 
 
-def test_a_bug_in_every_trial_ends_the_sweep_and_one_in_some_does_not(tmp_path):  # scenario 31
+def test_a_bug_in_every_trial_ends_the_sweep_and_one_in_some_does_not(tmp_path):
     config = toy_config(tmp_path, search={"trials": 50, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}})
     policy, ran = sweep(config, tmp_path / "all", {"task.fail_at": 2})
     assert (len(ran), policy.winner) == (4, None)
@@ -197,11 +199,20 @@ def test_a_target_ends_the_sweep(tmp_path):
 
 def test_rungs_lie_on_evaluations():
     space = {"seed": {"choice": [1]}}
-    assert rungs_of(Search(space=space, reduction=2), list(range(10, 101, 10))) == [10, 30, 50]
-    assert rungs_of(Search(space=space), list(range(10, 101, 10))) == [10, 30]
+    assert rungs_of(Search(space=space), list(range(10, 101, 10))) == [10, 30, 50]
+    assert rungs_of(Search(space=space, reduction=3), list(range(10, 101, 10))) == [10, 30]
     assert rungs_of(Search(space=space, reduction=2, grace=20), list(range(5, 161, 5))) == [20, 40, 80]
     assert rungs_of(Search(space=space), [50, 100]) == [50]
     assert rungs_of(Search(space=space), [100]) == []
+
+
+def test_a_long_warm_up_is_judged_later(tmp_path):
+    space = {"schedule.warmup": {"grid": [0, 0.5]}, "train.eval_every": {"grid": [10, 100]}}
+    config = toy_config(tmp_path, train={"steps": 100, "eval_every": 10}, schedule={"type": "linear"})
+    loaded = load_config(config | {"search": {"space": space, "reduction": 3}})
+    policy = Policy(loaded, loaded.search, str(tmp_path / "sweep"), Display(), map)
+    # Without warm-up, 19% and 51% of the rate's sum are used by steps 10 and 30. With it, t steps use t² / 5,000.
+    assert [policy.start_next()[2] for _ in range(4)] == [[10, 30], [], [30, 50], []]
 
 
 def test_optuna_closes_in_on_a_minimum_sooner_than_chance(tmp_path):

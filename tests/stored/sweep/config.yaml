@@ -75,7 +75,7 @@ search:
   trials: 2
   algorithm: optuna
   scheduler: asha
-  reduction: 3
+  reduction: 2
   grace: null
   concurrency: 1
   metric: null
