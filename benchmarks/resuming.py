@@ -20,7 +20,7 @@ from rayjobs.data.records import Records
 from rayjobs.errors import Stopped
 from rayjobs.task import Lane
 
-EARLY, LATE, ROUNDS = 100, 100_000, 9
+EARLY, LATE, ROUNDS = 100, 100_000, 25
 
 
 class Trivial(rayjobs.Task[Any, Any]):

@@ -30,7 +30,7 @@ from rayjobs.hosts.embedded import embedded_ray
 FILES, FILE_RECORDS, BATCH, MEMORY = 16, 50_000, 64, 64 << 20
 SHUFFLE_BUFFER = 16_384
 """About the records of a strand, so that both shuffle as widely."""
-STEPS = 300
+STEPS = 150
 
 
 def _write_records(folder: str) -> Store:
@@ -74,7 +74,7 @@ def _stock_pass(store: Store) -> None:
 
 
 def _waiting(folder: Path, fetch: Fetch) -> list[Row]:
-    """The 2x200 LSTM. Blocks of 1 KB, not 256, so that a minute's steps see several fetches begin and end."""
+    """The 2x200 LSTM. Blocks of 1 KB, not 256, so that these few steps see several fetches begin and end."""
     fetches, seconds = 0, []
 
     def counted(refs: Sequence[BlockRef]) -> Iterator[pa.Table]:

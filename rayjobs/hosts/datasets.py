@@ -32,20 +32,21 @@ def map_on_ray(
     """Results in the items' order. Without `reserve_cpus` it also runs while training workers hold every CPU."""
     work = ray.put((function, items))
 
-    def apply(row: dict[str, Any]) -> dict[str, bytes]:
+    def apply(batch: pa.Table) -> pa.Table:
+        (item,) = batch["item"].to_pylist()
         # Errors travel as values, so that Ray neither wraps nor logs them.
         try:
             function, items = _unpacked(work)
             # A task has one core, and `tokenizers` would start a thread for each core of the node.
             with patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):
-                result = function(items[row["item"]])
+                result = function(items[item])
         except (UserError, RunFailed) as error:
             result = error
         except OSError as error:
             result = RunFailed(f"cannot read or write prepared data: {error}")
         except Exception as error:
             result = RunFailed(users_traceback(error))
-        return {"result": pickle.dumps(result)}
+        return pa.table({"result": pa.array([pickle.dumps(result, protocol=5)], pa.large_binary())})
 
     dataset = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items))
     context = dataset.context
@@ -53,9 +54,8 @@ def map_on_ray(
     context.enable_progress_bars = context.print_on_execution_start = context.enable_auto_log_stats = False
     if not reserve_cpus:
         options |= {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=min(UNRESERVED_TASKS, len(items)))}
-    for batch in dataset.map(apply, **options).iter_batches(
-        batch_size=None, batch_format="pyarrow", prefetch_batches=1
-    ):
+    results = dataset.map_batches(apply, batch_size=1, batch_format="pyarrow", **options)
+    for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=1):
         for result in (pickle.loads(each.as_buffer()) for each in batch["result"]):
             if isinstance(result, UserError | RunFailed):
                 raise result
