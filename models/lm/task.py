@@ -91,6 +91,11 @@ class LanguageModelling(Task[settings.Settings, settings.Source]):
         """For a vocabulary, an output bias or a sampler. Without those, a corpus is tokenised only once."""
         return not (self.settings.is_transformer and self.settings.tokenizer_name) or bool(self.settings.sampled)
 
+    @property
+    def survey_mb(self) -> float | None:
+        """A given tokeniser needs only rough frequencies, which are not worth tokenising a large corpus twice."""
+        return 8 if self.settings.tokenizer_name else None
+
     def survey(self, block: Block[settings.Source]) -> Counter[Any] | None:
         if not self._needs_counts:
             return None
