@@ -40,7 +40,7 @@ def _baseline(words: int, width: int, device: torch.device) -> list[Update]:
     model = PlainModel(words, width).to(device)
 
     def loss(inputs: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets)
+        return nn.functional.cross_entropy(model(inputs)[0], targets)
 
     return [Update(loss, torch.optim.Adam(model.parameters(), 1e-3), 0.25)]
 

@@ -1,6 +1,6 @@
 """Sweeps as a competent engineer writes them by hand, each to be timed as a process of its own.
 
-    python -m benchmarks.plain_sweeps documented|reused|asha|optuna|random CONFIG
+    python -m benchmarks.plain_sweeps documented|reused|asha|optuna|random_search|empty CONFIG
 
 CONFIG is one of ours, as JSON by dotted key. Nothing of rayjobs is used but its quick start of a private Ray. Each
 evaluation appends its trial's rate and its score to `scores.txt` in the config's root.
@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,16 @@ def documented(config: dict[str, Any]) -> None:
         # A trial only starts a trainer, and must leave both cores to the workers.
         light = tune.with_resources(launch, {"node:__internal_head__": 0.01})
         _fit(tune, scratch, light, config, max_concurrent_trials=CORES // config["workers"])
+
+
+def empty(config: dict[str, Any]) -> None:
+    """A stock `TorchTrainer` that only notes that its function has begun."""
+    with _tune() as (_, scratch):
+        import ray.train
+        from ray.train.torch import TorchTrainer
+
+        begun = Path(config["root"], "begun")
+        TorchTrainer(lambda: begun.write_text("yes"), run_config=ray.train.RunConfig(storage_path=scratch)).fit()
 
 
 def _reusable(tune: Any) -> type:
@@ -163,11 +174,7 @@ def optuna(config: dict[str, Any]) -> None:
     """TPE under Hyperband, in a process per core, until the target is reached. It needs no Ray."""
     _study(config, 0).enqueue_trial({key: config[key] for key in config["space"]})
     with multiprocessing.Pool(CORES) as pool:
-        next(pool.imap_unordered(_optimise_one, [(config, worker) for worker in range(CORES)]))
-
-
-def _optimise_one(work: tuple[dict[str, Any], int]) -> None:
-    _optimise(*work)
+        next(pool.imap_unordered(partial(_optimise, config), range(CORES)))
 
 
 def _whole(values: dict[str, Any]) -> float:
@@ -190,5 +197,5 @@ def random_search(config: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    kinds = {"documented": documented, "reused": reused, "asha": asha, "optuna": optuna, "random": random_search}
+    kinds = {each.__name__: each for each in (documented, empty, reused, asha, optuna, random_search)}
     kinds[sys.argv[1]](json.loads(Path(sys.argv[2]).read_text()))

@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-WINDOW, ROWS = 35, 20
+from benchmarks.plain_lstm import WINDOW, PlainModel
+
+ROWS = 20
 
 
 @cache
@@ -22,28 +24,13 @@ def corpus(folder: str) -> tuple[Tensor, Tensor, Tensor]:
     return train.bincount(minlength=len(ids)) + 1, train, valid
 
 
-class Model(nn.Module):
-    def __init__(self, words: int, width: int, layers: int, dropout: float) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(words, width)
-        self.lstm = nn.LSTM(width, width, layers, dropout=dropout if layers > 1 else 0)
-        self.dropout = nn.Dropout(dropout)
-        self.output = nn.Linear(width, words)
-        self.output.weight = self.embedding.weight
-        nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
-
-    def forward(self, inputs: Tensor, state: Any = None) -> tuple[Tensor, Any]:
-        hidden, state = self.lstm(self.dropout(self.embedding(inputs)), state)
-        return self.output(self.dropout(hidden)).flatten(0, 1), state
-
-
 def trial(values: dict[str, Any]) -> Iterator[float]:
     """Yields each evaluation's perplexity, and saves the best. `values` are our config's, by dotted key."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     uses, *texts = corpus(values["root"])
     train, valid = (text.unfold(0, WINDOW + 1, WINDOW) for text in texts)
     torch.manual_seed(values["seed"])
-    model = Model(len(uses), values["task.width"], values["task.layers"], values["task.dropout"])
+    model = PlainModel(len(uses), values["task.width"], values["task.layers"], values["task.dropout"])
     model.output.bias.data = (uses / uses.sum()).log()
     shared = nn.parallel.DistributedDataParallel(model) if size > 1 else model
     groups = [

@@ -4,13 +4,10 @@ Set CORPUS_MB for another size than 1 GB. Memory is compared with that for a ten
 """
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
 
@@ -21,6 +18,7 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from benchmarks.harness import Row
+from benchmarks.processes import memory_of, watch
 from rayjobs.hosts.embedded import usable_cores
 
 CORPUS_MB = int(os.environ.get("CORPUS_MB", 1000))
@@ -78,25 +76,13 @@ def _bare_words(lines: list[str]) -> float:
 
 
 def _prepare(corpus: Path, **task: str) -> tuple[float, float]:
-    """The command's MB/s, and the peak MB of all its processes, with the pages that they share counted once."""
-    import ray  # noqa: F401, I001  # it brings psutil
-    import psutil
-
+    """The command's MB/s, and the peak MB of all its processes."""
     with tempfile.TemporaryDirectory() as folder:
         sources = {"text": {"train": str(corpus)}}
         config = {"task": {"type": "lm", "window": 256, **task}, "sources": sources, "train": {"steps": 1}}
         Path(folder, "train.yaml").write_text(yaml.safe_dump(config))
-        start, peak = time.perf_counter(), 0
-        command = subprocess.Popen([sys.executable, "-m", "rayjobs", "prepare", f"{folder}/train.yaml"])
-        while command.returncode is None:
-            with suppress(psutil.NoSuchProcess):
-                driver = psutil.Process(command.pid)
-                peak = max(peak, sum(each.memory_full_info().pss for each in [driver, *driver.children(True)]))
-            with suppress(subprocess.TimeoutExpired):
-                command.wait(1)
-        if command.returncode:
-            raise subprocess.CalledProcessError(command.returncode, command.args)
-        return corpus.stat().st_size / 1e6 / (time.perf_counter() - start), peak / 1e6
+        samples = watch(memory_of, "rayjobs", "prepare", f"{folder}/train.yaml", every=1)
+        return corpus.stat().st_size / 1e6 / samples[-1][0], max(memory for _, memory in samples)
 
 
 def rows() -> list[Row]:

@@ -4,12 +4,17 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rayjobs.config.document import to_yaml
 from rayjobs.config.loading import flattened
+
+T = TypeVar("T")
 
 
 def run(module: str, *arguments: object) -> tuple[float, str]:
@@ -19,6 +24,33 @@ def run(module: str, *arguments: object) -> tuple[float, str]:
     if done.returncode:
         raise RuntimeError(done.stderr[-3000:])
     return time.perf_counter() - start, done.stdout
+
+
+def watch(sample: Callable[[int], T], module: str, *arguments: object, every: float = 0.02) -> list[tuple[float, T]]:
+    """Run `python -m module`, and meanwhile take samples from its process id, each with the seconds so far.
+    The last is of its end."""
+    samples, start = [], time.perf_counter()
+    line = [sys.executable, "-m", module, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as said, subprocess.Popen(line, stdout=said, stderr=said) as process:
+        while process.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(every)
+            samples.append((time.perf_counter() - start, sample(process.pid)))
+        if process.returncode:
+            said.seek(0)
+            raise RuntimeError(said.read()[-3000:])
+    return samples
+
+
+def memory_of(pid: int) -> float:
+    """The MB of a process and its descendants, with the pages that they share counted once."""
+    import ray  # noqa: F401, I001  # it brings psutil
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        return sum(each.memory_full_info().pss for each in [root, *root.children(True)]) / 1e6
+    return 0.0
 
 
 def penn_treebank() -> Path:

@@ -60,4 +60,4 @@ def rows() -> Iterator[Row]:
 
 if __name__ == "__main__":
     with problem(100, trials=40) as search:
-        print(json.loads(sweep_by_hand("random", search)[1]))
+        print(json.loads(sweep_by_hand("random_search", search)[1]))

@@ -58,6 +58,8 @@ class Store:
     shards: tuple[Shard, ...] = ()
     notes: tuple[dict[str, Any], ...] = field(default=(), compare=False)
     """What was skipped or cut: `kind`, `reason`, `count` and the places of the first few."""
+    sample: str = ""
+    """For a Dataset: the digest of some of its items."""
 
     @classmethod
     def open(cls, folder: str) -> "Store | None":
@@ -85,9 +87,8 @@ class Store:
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(
-            " ".join([str(self.records), *(each.digest for each in self.shards)]).encode()
-        ).hexdigest()
+        parts = [str(self.records), *(each.digest for each in self.shards)]
+        return self.sample or hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
     def noted(self, kind: str) -> int:
         return sum(note["count"] for note in self.notes if note["kind"] == kind)

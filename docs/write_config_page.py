@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from rayjobs.config import schema, search
+from rayjobs.config import schema, search, tracking
 from rayjobs.data import curves, sources, vocabulary
 from rayjobs.models.lm import settings as lm
 
@@ -25,6 +25,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "`init_from`": schema.InitFrom,
     "An entry of `changes`": schema.Change,
     "`resources`": schema.Resources,
+    "`tracking`": tracking.Tracking,
     "`search`": search.Search,
     "`search.space.KEY`": search.Range,
     "`task` for `lm`": lm.Settings,

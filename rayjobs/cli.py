@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from rayjobs.errors import RunFailed, Stopped, UserError, users_frames
+from rayjobs.errors import RunFailed, Stopped, UserError, users_frames, users_traceback
 from rayjobs.redaction import printable
 
 app = typer.Typer(
@@ -176,10 +176,9 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
-    except OSError as error:
-        if users_frames(error):  # raised by the task's own code, so its traceback helps
-            raise
-        print(printable(f"error: {error}"), file=sys.stderr)
+    except Exception as error:
+        plain = isinstance(error, OSError) and not users_frames(error)
+        print(printable(f"error: {error}" if plain else users_traceback(error)), file=sys.stderr)
         sys.exit(1)
     finally:
         gc.freeze()  # or Python spends half a second of its exit searching torch's objects for garbage

@@ -25,6 +25,7 @@ from rayjobs.data.records import Records
 from rayjobs.data.sources import Source, Split
 from rayjobs.data.store import Shard, Store, intact, write_shards
 from rayjobs.errors import UserError
+from rayjobs.fingerprints import fingerprint
 from rayjobs.settings import is_uri
 
 HASHED_BYTES = 64 << 20
@@ -118,7 +119,7 @@ class Preparation:
 
     def _surveys(self) -> dict[str, Counter[Any]]:
         counts: dict[str, Counter[Any]] = {name: Counter() for name in self.config.sources}
-        if megabytes := getattr(self.task, "survey_mb", None):
+        if megabytes := self.task.survey_mb:
             work = [(name, sampled(self._portions(name, "train"), megabytes * 2**20)) for name in counts]
         else:
             work = [(name, [portion]) for name in counts for portion in self._portions(name, "train")]
@@ -134,7 +135,7 @@ class Preparation:
             if (dataset := self.task.opened_dataset(source, split)) is not None:
                 if source.holdout or source.limit:
                     raise UserError(f"sources.{name}: holdout and limit act on files. Use torch's Subset on a Dataset.")
-                store = Store("", len(dataset))
+                store = Store("", len(dataset), sample=fingerprint(dataset))
             elif self.reader(name, split):
                 key = _key(self.key, state_key, self._files_key(name, split), name, split, self.config.data.block_kb)
                 folder = f"{self.cache}/{split}-{key}"

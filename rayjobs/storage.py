@@ -75,12 +75,6 @@ def open_file(path: str) -> pa.NativeFile:
     return filesystem.open_input_file(inside)
 
 
-def open_stream(path: str) -> pa.NativeFile:
-    """Open for reading from the start, decompressing as the name's ending says."""
-    filesystem, inside = locate(path)
-    return filesystem.open_input_stream(inside)
-
-
 def read(path: str) -> bytes:
     with open_file(path) as file:
         return bytes(file.read())

@@ -126,6 +126,11 @@ class Task(Generic[SettingsT, SourceT]):
         """The settings that reading, fitting and encoding depend on. Runs that agree on them share prepared data."""
         return self.settings.model_dump(mode="json")
 
+    @property
+    def survey_mb(self) -> float | None:
+        """About how much of each source `survey` sees, spread over its files. By default, all of it."""
+        return None
+
     def survey(self, block: Block[SourceT]) -> Counter[Any] | None:
         """Counts or sums over a block of training records, for `fit`. None, for a source's first block, skips it."""
         return None

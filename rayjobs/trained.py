@@ -20,6 +20,7 @@ from rayjobs.data.store import Store
 from rayjobs.engine.device import autocast, compute_type, keep_freed_memory, local_device
 from rayjobs.engine.evaluation import Evaluator
 from rayjobs.engine.group import Group
+from rayjobs.engine.guards import new_model
 from rayjobs.engine.history import finite
 from rayjobs.engine.products import fast_products
 from rayjobs.engine.weights import deserialise, load_part
@@ -38,7 +39,7 @@ class Trained:
         self._validated_on = {} if overrides else (runs.read_experiment(located.run) or {}).get("valid", {})
         self.task = workloads.make_task(self.config, runs.read_state(located.run))
         self.device = local_device(None)
-        self.model = self.task.build_model()
+        self.model = new_model(self.task)
         load_part(self.model, deserialise(self.checkpoint.weights()), None, located.checkpoint)
         self.model.to(self.device).eval()
         keep_freed_memory()
@@ -63,13 +64,14 @@ class Trained:
             with fast_products(self.device):
                 return finite(evaluator.run(stores, split, self.step, phase, final=True))
 
-    def predict(
-        self, records: str | os.PathLike[str] | Iterable[Mapping[str, Any] | str], source: str | None = None
-    ) -> list[Any]:
-        """One result per record of a file, or per given record: a dict of its fields, or a line of text."""
+    def predict(self, records: str | os.PathLike[str] | Iterable[Any], source: str | None = None) -> list[Any]:
+        """One result per record of a file, or per given record: a dict of its fields, a line of text or an input."""
         if isinstance(records, str | os.PathLike):
             return list(self.predict_file(os.fspath(records), source))
-        rows = [{"text": each} if isinstance(each, str) else dict(each) for each in records]
+        rows = [
+            dict(each) if isinstance(each, Mapping) else {"text" if isinstance(each, str) else "x": each}
+            for each in records
+        ]
         return self._predict(Block(self._source(source), "predict", rows)) if rows else []
 
     def predict_file(self, file: str, source: str | None = None) -> Iterator[Any]:

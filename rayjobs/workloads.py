@@ -90,6 +90,8 @@ def _import_fault(file: str, error: Exception) -> str:
 def named_class(name: str, base: type[T]) -> type[T]:
     """The subclass of `base` that `FILE.py:Class` or `module:Class` names. This runs that file."""
     home, _, class_name = name.rpartition(":")
+    if not home.endswith(".py") and not all(map(str.isidentifier, home.split("."))):
+        raise UserError(f"'{name}' names no class. Write FILE.py:Class or module:Class.")
     try:
         module = _import_file(uploads.on_this_node(home)) if home.endswith(".py") else importlib.import_module(home)
     except ModuleNotFoundError as error:

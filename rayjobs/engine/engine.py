@@ -20,6 +20,7 @@ from rayjobs.data.randomness import key_of
 from rayjobs.engine.evaluation import Evaluator
 from rayjobs.engine.gradients import Entry, Work
 from rayjobs.engine.group import Group
+from rayjobs.engine.guards import Knobs
 from rayjobs.engine.history import finite
 from rayjobs.engine.learner import Learner
 from rayjobs.engine.progress import Progress
@@ -138,6 +139,7 @@ class Engine:
         key = key_of(self.config.seed, step, number)
         seed_everything(key, device)
         rng = np.random.default_rng(key_of(key, "batch"))
+        knobs = Knobs(knobs, self.task.knobs)
         lane = Lane(self.config.sources[deal.source], "train", rng, step, knobs, self.progress.phase, turn)
         batch = self.task.collate(records, lane)
         count = float(self.task.count(records, batch))

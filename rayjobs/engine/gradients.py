@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rayjobs.engine.device import autocast
 from rayjobs.engine.group import Group
+from rayjobs.engine.guards import refuse_mean
 from rayjobs.errors import UserError
 from rayjobs.seeding import seed_torch
 from rayjobs.task import Lane, Task
@@ -95,6 +96,7 @@ class Gradients:
             loss = self.task.loss(self.model, work.batch, work.lane)
         if not isinstance(loss, Tensor) or loss.ndim:
             raise UserError(f"{type(self.task).__name__}.loss must return one number as a tensor: the batch's sum.")
+        refuse_mean(self.task, loss, work.count)
         return loss
 
     def _add(self, parameters: list[nn.Parameter]) -> None:

@@ -14,6 +14,7 @@ from rayjobs.engine.compiling import compile_in_place
 from rayjobs.engine.device import compute_type
 from rayjobs.engine.gradients import Entry, Gradients, Work
 from rayjobs.engine.group import Group
+from rayjobs.engine.guards import new_model
 from rayjobs.engine.optimizers import Updater, join_tensors, split_tensors
 from rayjobs.engine.weights import deserialise, load_part, serialise
 from rayjobs.errors import UserError, suggest
@@ -27,7 +28,7 @@ class Learner:
         self.task = task
         self.group = group
         seed_everything(key_of(config.seed, "weights"), group.device)
-        self.model = task.build_model()
+        self.model = new_model(task)
         if fresh:
             task.initialize(self.model)
         if fresh and parent:

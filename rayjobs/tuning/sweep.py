@@ -57,6 +57,7 @@ def tune(
         policy = (Population if search.scheduler == "pbt" else Policy)(
             loaded, search, out, display, cluster.map, following
         )
+        following.start_sweep(out)
         runs.write_config(out, loaded)
         describe_data(policy.prepared, display)
         if policy.remaining() or not policy.winner:

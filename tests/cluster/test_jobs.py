@@ -1,5 +1,7 @@
 """`ray job submit` on Ray's real autoscaler."""
 
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 import rayjobs
 from rayjobs import runs
 from rayjobs.status import status_of
+from tests.pages import commands, write_files
 from tests.support import (
     TOY,
     assert_same_experiment,
@@ -180,3 +183,14 @@ def test_a_job_runs_from_this_checkout(rehearsal, starter):
     assert rehearsal.outcome(job) == "SUCCEEDED", rehearsal.log(job)
     assert summary(rehearsal.storage / "checkout")["step"] == 3
     assert list(Path(rehearsal.reach["RAY_TMPDIR"]).glob("ray/session_latest/**/rayjobs/models/lm/task.py"))
+
+
+def test_the_tutorials_job(rehearsal, tmp_path):
+    write_files("tutorial.md", tmp_path)
+    subprocess.run([sys.executable, "make_data.py"], cwd=tmp_path, check=True)
+    (job,) = [arguments for program, *arguments in commands("tutorial.md") if program == "ray"]
+    log = rehearsal.ray(*job, cwd=tmp_path)
+    summary = runs.read_summary(str(rehearsal.storage / "runs/job"))
+    assert (summary["status"], len(summary["trials"])) == ("finished", 8), log
+    assert summary["best"]["value"] > 0.8
+    assert f"{rehearsal.storage}/runs/job" in log

@@ -79,7 +79,7 @@ def test_classifiers_score_accuracy_and_predict_labels(tmp_path, criterion, y, a
     trained = rayjobs.load(tmp_path / "run")
     outputs = trained.model(X).detach()
     np.save(tmp_path / "x.npy", X.double())
-    for given in ([{"x": x} for x in X], [{"x": x} for x in X.tolist()], tmp_path / "x.npy"):
+    for given in (X, X.numpy(), [{"x": x} for x in X], [{"x": x} for x in X.tolist()], tmp_path / "x.npy"):
         torch.testing.assert_close(torch.tensor(trained.predict(given)), answer(outputs) if answer else outputs)
     assert best["metric"] == ("accuracy" if answer else "loss")
     if answer:
@@ -101,6 +101,11 @@ def test_classifiers_score_accuracy_and_predict_labels(tmp_path, criterion, y, a
         ({"datasets": {"train": DataLoader(TensorDataset(X, LABELS))}}, "gave a DataLoader for sources.pairs.train"),
         ({"datasets": {"train": TensorDataset(X)}}, "to be a pair"),
         ({"augment": lambda self, x, lane: None}, "augment returned nothing"),
+        ({"build_model": lambda self: None}, "must return an nn.Module"),
+        ({"loss": lambda self, model, batch, lane: model(batch[0]).mean()}, "returns a mean"),
+        ({"loss": lambda self, model, batch, lane: functional.cross_entropy(model(batch[0]), batch[1])}, "a mean"),
+        ({"knobs": ("noise",), "augment": lambda self, x, lane: x + lane.knobs.get("nosie", 0)}, "mean 'noise'"),
+        ({"knobs": ("noise",), "augment": lambda self, x, lane: x + lane.knobs["noise"]}, "Set curriculum.noise"),
         ({"knobs": "noise"}, "Add a comma"),
         ({"Settings": type("Settings", (), {})}, "must subclass rayjobs.Settings"),
     ],
@@ -108,6 +113,21 @@ def test_classifiers_score_accuracy_and_predict_labels(tmp_path, criterion, y, a
 def test_mistakes_in_a_class(tmp_path, members, message):
     with pytest.raises(UserError, match=message):
         train(config(tmp_path, **members), tmp_path / "run")
+
+
+def test_two_runs_cannot_share_a_network(tmp_path):
+    settings = config(tmp_path, build_model=lambda self: self.model)
+    train(settings, tmp_path / "one")
+    with pytest.raises(UserError, match="in use"):
+        train(settings, tmp_path / "two")
+
+
+def test_a_changed_dataset_is_refused(tmp_path):
+    for _ in range(2):
+        train(config(tmp_path), tmp_path / "run")
+    for x, y in ((X, LABELS.roll(1)), (X.roll(1, 0), LABELS)):
+        with pytest.raises(UserError, match=r"sources\.pairs\.train: 11 records"):
+            train(config(tmp_path, datasets={"train": TensorDataset(x, y)}), tmp_path / "run")
 
 
 def test_a_network_is_not_a_task(tmp_path):
