@@ -12,7 +12,7 @@ from rayjobs.display import table
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.stem for path in HERE.glob("[a-z]*.py") if "\ndef rows(" in path.read_text())
-FOR_GPU = ["gpt", "lm", "multitask", "translation", "chaincoder", "limu", "dialogue", "decoding"]
+FOR_GPU = ["gpt", "compiling", "lm", "multitask", "translation", "chaincoder", "limu", "dialogue", "decoding"]
 
 
 def show(name: str) -> None:

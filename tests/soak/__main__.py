@@ -43,18 +43,17 @@ class Nodes:
         self._stack = stack
         self.started = []
         for _ in range(count):
-            self._add()
+            self.add()
 
-    def _add(self):
+    def add(self):
         self.started.append(self._stack.enter_context(self._node(f"node{len(self.started)}", 1)).pid)
         processes.AWAITED.update(self.started)
 
-    def replace(self, worker):
-        """Kill every process of a worker's node, as the loss of its machine would, and start another."""
+    def kill(self, worker):
+        """Kill every process of a worker's node, as the loss of its machine would."""
         for node in self.started:
             if worker in (family := processes.descendants(node)):
                 processes.kill({node, *family})
-                self._add()
                 return True
         return False
 

@@ -85,6 +85,8 @@ class Ordeal:
             self.ledger.review()
             if self._deal(blow, rng):
                 dealt.append((blow, self.done))
+                if blow == "node":
+                    self.nodes.add()
             since = self.done
             self.ledger.review()
         self.finish()
@@ -95,7 +97,7 @@ class Ordeal:
         if blow == "worker":
             return processes.kill([worker])
         if blow == "node":
-            return self.nodes.replace(worker)
+            return self.nodes.kill(worker)
         if blow == "Ctrl-C":
             return self._interrupt()
         if blow == "full disk":
