@@ -93,7 +93,7 @@ class Replay:
         orders = {tuple(np.argsort([each.rungs[at][1] for each in there])) for at in (self.top - 1, self.top)}
         self.top = min(self.top + (len(orders) > 1 or not self.left), len(self.rungs) - 1)
         closing = not self.left or self.rule.scheduler == "eager"
-        return Ladder(self.trials, self.rule.reduction, closing).promotable(self.top)
+        return next(Ladder(self.trials, self.rule.reduction, closing).promotable(self.top), None)
 
     def cost(self) -> float:
         trial = None

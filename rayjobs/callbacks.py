@@ -87,14 +87,12 @@ class Callbacks:
         self._sweep: Sweep | None = None
 
     def start_sweep(self, folder: str) -> None:
-        if self._followers and not self._sweep:
+        if self._followers:
             self._sweep = Sweep(_id_of(runs.read_experiment(folder) or {}), folder.rpartition("/")[2], folder)
 
-    def start(self, folder: str, sweep: str | None = None) -> None:
+    def start(self, folder: str) -> None:
         if not self._followers or folder in self._open:
             return
-        if sweep:
-            self.start_sweep(sweep)
         run = self._open[folder] = _run_in(folder, self._sweep)
         saved = max(checkpoints.published(folder), default=-1)
         for follower in self._followers:

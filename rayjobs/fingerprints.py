@@ -17,7 +17,9 @@ def _outline(value: Any) -> Any:
         return value
     if not isinstance(value, torch.Tensor | np.ndarray | np.number | int | float):
         return type(value).__name__
-    array = np.asarray(value.detach().cpu().double() if torch.is_tensor(value) and value.is_floating_point() else value)
+    if isinstance(value, torch.Tensor):
+        value = value.detach().to("cpu", torch.float64 if value.is_floating_point() else None)
+    array = np.asarray(value)
     if array.dtype.kind == "f" and array.size:
         return array.shape, f"{np.abs(array).mean(dtype=np.float64):.1e}"
     return array.shape, array.tobytes() if array.dtype.kind in "biu" else None

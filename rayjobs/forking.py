@@ -6,7 +6,7 @@ The new settings are stored as `changes` to the parent's, so training the fork's
 import os
 from typing import Any
 
-from rayjobs import checkpoints, runs, storage
+from rayjobs import checkpoints, locating, runs, storage
 from rayjobs.checkpoints import Checkpoint
 from rayjobs.config.document import Document, plain
 from rayjobs.config.loading import with_values
@@ -26,7 +26,7 @@ def _changeable(values: dict[str, Any]) -> dict[str, Any]:
     return found | {"schedule": values["schedule"], "curriculum": values["curriculum"]}
 
 
-def forked_config(config: Config, parent: runs.Located, step: int | None) -> Config:
+def forked_config(config: Config, parent: locating.Located, step: int | None) -> Config:
     """The parent's settings, changed at `step` to those of `config`. Without a step, `parent` is a fork that is being
     resumed, and the step is the one that it was made at."""
     stored = plain(Document.read(runs.CONFIG, storage.read(f"{parent.run}/{runs.CONFIG}")).values)
@@ -50,7 +50,7 @@ def forked_config(config: Config, parent: runs.Located, step: int | None) -> Con
     return with_values(base, {"changes": [*earlier, change]})
 
 
-def copy_run(parent: runs.Located, out: str, config: Config) -> None:
+def copy_run(parent: locating.Located, out: str, config: Config) -> None:
     """Give `out` the parent's checkpoint, its bests and its history so far. A copy that is cut short is
     marked as such, and is made again."""
     checkpoint = Checkpoint.open(parent.checkpoint)
@@ -82,8 +82,8 @@ def is_copied(out: str) -> bool:
 def fork_into(out: str, run: str, config: Config) -> Config:
     """Set `out` up as a fork of a run's last checkpoint, or of a given one. Returns the fork's config."""
     if is_copied(out):
-        return forked_config(config, runs.Located(out, ""), None)
-    parent = runs.locate(run, "last")
+        return forked_config(config, locating.Located(out, ""), None)
+    parent = locating.locate(run, "last")
     config = forked_config(config, parent, Checkpoint.open(parent.checkpoint).contents["progress"]["step"])
     copy_run(parent, out, config)
     return config

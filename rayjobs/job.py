@@ -68,6 +68,7 @@ class Report:
 
     status: str
     step: int = 0
+    phase: str | None = None
     lines: list[dict[str, Any]] = field(default_factory=list)
     """What `metrics.jsonl` gained."""
     best: dict[str, Any] | None = None

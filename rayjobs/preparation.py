@@ -151,8 +151,8 @@ class Preparation:
         return stores
 
     def _mark_cache(self) -> None:
-        if not is_uri(self.cache) and not os.path.exists(self.cache):
-            storage.write(f"{self.cache}/.gitignore", b"*\n")  # keeps it out of git, and of `ray job submit` uploads
+        if not os.path.exists(self.cache):
+            storage.keep_out_of_git(self.cache)
 
     def _encode(self, source: Source, split: Split, state: dict[str, Any], folder: str) -> Store:
         self._mark_cache()

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from rayjobs import checkpoints, runs, uploads, workloads
+from rayjobs import checkpoints, locating, runs, uploads, workloads
 from rayjobs.config.schema import Config
 from rayjobs.config.stages import Stages
 from rayjobs.data.portions import Mapper
@@ -45,7 +45,7 @@ def prepare(preparation: Preparation, mapper: Mapper, state: dict[str, Any] | No
     if max(preparation.raw_bytes("train"), preparation.raw_bytes("valid")) > IN_DRIVER_BYTES:
         preparation.mapper = mapper
     parent = preparation.config.init_from.run
-    inherited = runs.read_state(runs.locate(parent).run) if parent and state is None else None
+    inherited = runs.read_state(locating.locate(parent).run) if parent and state is None else None
     try:
         state = preparation.fit(inherited) if state is None else state
         return state, preparation.stores("train", state), preparation.stores("valid", state)
@@ -103,7 +103,7 @@ def open_run(config: Config, out: str, prepared: Prepared, *, resuming: bool) ->
                 "the learning rate follows the longer run's schedule"
             )
     elif config.init_from.run:
-        parent = runs.locate(config.init_from.run).checkpoint
+        parent = locating.locate(config.init_from.run).checkpoint
     runs.write_experiment(
         out,
         {
@@ -115,7 +115,7 @@ def open_run(config: Config, out: str, prepared: Prepared, *, resuming: bool) ->
         },
     )
     runs.write_config(out, config)
-    runs.mark_as_mine(out)
+    locating.mark_as_mine(out)
     blank: dict[str, Any] = {"step": 0, "best": None, "sources": {}, "restarts": 0}
     runs.update_summary(
         out,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from rayjobs import runs, storage
+from rayjobs import locating, runs, storage
 from rayjobs.display import duration, number, table
 from rayjobs.errors import UserError
 from rayjobs.redaction import printable
@@ -54,7 +54,7 @@ def read_folder(folder: str) -> tuple[dict[str, Any], list[Trial]]:
     summary = summary or {"status": "stopped" if _abandoned(folder) else "running"}  # still preparing its data
 
     def read_trial(row: dict[str, Any]) -> tuple[Trial, int]:
-        name = runs.checked_id(folder, row["id"])
+        name = locating.checked_id(folder, row["id"])
         trial = Trial(name, row["params"], row["status"], row["step"], error=row["error"], ended=row["ended"])
         own = runs.read_summary(trial.folder(folder))
         trial.step, trial.best = max(trial.step, own.get("step", 0)), own.get("best")

@@ -103,6 +103,12 @@ def write(path: str, content: bytes | pa.Buffer, *, durable: bool = False) -> No
         raise OSError(error.errno, error.strerror, path) from None
 
 
+def keep_out_of_git(folder: str) -> None:
+    """That also keeps a folder out of `ray job submit`'s upload."""
+    if not is_uri(folder):
+        write(f"{folder}/.gitignore", b"*\n")
+
+
 def remove(path: str) -> None:
     """Delete a file or a whole folder, if it is there."""
     filesystem, inside = locate(path)

@@ -37,6 +37,11 @@ def _described(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
+def _is_labels(y: Any) -> bool:
+    """One class number a record. With more dimensions, only torch's own losses tell which holds the classes."""
+    return isinstance(y, Tensor) and y.ndim == 1 and not y.is_floating_point()
+
+
 class Supervised(Task[SettingsT, Source]):
     """Set `criterion`, and `model` or `build_model`. Records are the `(x, y)` items of `datasets` or `dataset`, or the
     rows of NumPy files that a source names as `{x: FILES, y: FILES}`."""
@@ -106,18 +111,22 @@ class Supervised(Task[SettingsT, Source]):
         return tuple(batch)
 
     def count(self, records: Records, batch: Any) -> float:
-        return self._weight(batch[1], len(records))
+        y, weights = batch[1], getattr(self.criterion, "weight", None)
+        if self._over_classes and weights is not None and not y.is_floating_point():
+            labels = y[y != self.criterion.ignore_index]
+            if len(unknown := labels[(labels < 0) | (labels >= len(weights))]):
+                raise UserError(
+                    f"{self._name}.criterion has no weight for label {int(unknown[0])}. Count labels from 0."
+                )
+        return float(self._weight(y, len(records)))
 
-    def _weight(self, y: Any, records: int) -> float:
-        """What the criterion's mean divides by, so that lanes add up to the mean over the whole step."""
+    def _weight(self, y: Any, records: int) -> Tensor | int:
+        """What the criterion's mean divides by, so that lanes add up to the mean over the whole step. It stays on
+        `y`'s device, so that a step does not wait for it."""
         if not self._over_classes or y.is_floating_point():
             return records
-        labels, weights = y[y != self.criterion.ignore_index].long(), self.criterion.weight
-        if weights is None:
-            return len(labels)
-        if len(unknown := labels[(labels < 0) | (labels >= len(weights))]):
-            raise UserError(f"{self._name}.criterion has no weight for label {int(unknown[0])}. Count labels from 0.")
-        return float(weights.to(y.device)[labels].sum())
+        counted, weights = y != self.criterion.ignore_index, self.criterion.weight
+        return (counted if weights is None else weights.to(y.device)[y.long() * counted] * counted).sum()
 
     def _outputs(self, model: nn.Module, x: Any) -> Any:
         try:
@@ -148,9 +157,9 @@ class Supervised(Task[SettingsT, Source]):
                 raise
             raise UserError(f"{given}: {str(error).rstrip('.')}. Change the last layer or the targets.") from None
         weight = self._weight(y, len(y if isinstance(y, Tensor) else torch.utils._pytree.tree_leaves(y)[0]))
-        if loss.ndim or getattr(self.criterion, "reduction", None) == "sum" or not weight:
-            return loss.sum() if weight else loss.new_zeros(())
-        return loss * weight
+        if loss.ndim or getattr(self.criterion, "reduction", None) == "sum":
+            return loss.sum()
+        return (loss * weight).where(weight != 0, 0) if isinstance(weight, Tensor) else loss * weight
 
     def loss(self, model: Any, batch: Any, lane: Lane[Source]) -> Tensor:
         x, y = batch
@@ -169,7 +178,7 @@ class Supervised(Task[SettingsT, Source]):
             y = (y > 0.5).long()
         elif self._over_classes and y.is_floating_point():
             y = y.argmax(1)
-        elif not isinstance(y, Tensor) or y.is_floating_point() or getattr(outputs, "ndim", 0) != y.ndim + 1:
+        elif not self._over_classes and not (_is_labels(y) and getattr(outputs, "ndim", 0) == 2):
             return totals
         labelled = y != getattr(self.criterion, "ignore_index", -100)
         return totals | {"right": (self._labels(outputs) == y).sum(), "labelled": labelled.sum()}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rayjobs import checkpoints, runs, storage, workloads
+from rayjobs import checkpoints, locating, runs, storage, workloads
 from rayjobs.checkpoints import Checkpoint
 from rayjobs.config.loading import Overrides
 from rayjobs.data.blocks import Block, Notes, good_rows, in_blocks
@@ -33,7 +33,7 @@ from rayjobs.seeding import seed_everything
 class Trained:
     """A run's model, in eval mode, with its task and config."""
 
-    def __init__(self, located: runs.Located, overrides: Overrides = ()) -> None:
+    def __init__(self, located: locating.Located, overrides: Overrides = ()) -> None:
         self.config = located.config(overrides)
         self.checkpoint = Checkpoint.open(located.checkpoint)
         self._validated_on = {} if overrides else (runs.read_experiment(located.run) or {}).get("valid", {})
@@ -131,7 +131,7 @@ class Trained:
                 storage.write(f"{folder}/{name}", storage.read(f"{scratch}/{name}"))
         runs.write_config(folder, self.config)
         if ":" in self.config.task.type:
-            runs.mark_as_mine(folder)
+            locating.mark_as_mine(folder)
         progress = {key: self.checkpoint.contents["progress"][key] for key in ("step", "phase")}
         name = "rayjobs.safetensors" if checkpoints.MODEL in own else checkpoints.MODEL
         checkpoints.publish(folder, {name: self.checkpoint.weights()}, {"progress": progress})
@@ -139,4 +139,4 @@ class Trained:
 
 def load(run: str | os.PathLike[str], overrides: Overrides = (), *, checkpoint: str | int = "best") -> Trained:
     """The model of a run, a sweep's best trial, a checkpoint or an export. `checkpoint` is best, last or a step."""
-    return Trained(runs.locate(run, checkpoint), overrides)
+    return Trained(locating.locate(run, checkpoint), overrides)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rayjobs import forking, runs, storage, uploads
+from rayjobs import forking, locating, runs, storage, uploads
 from rayjobs.callbacks import Callback, Callbacks
 from rayjobs.config.loading import ConfigLike, Overrides, load_config, with_values
 from rayjobs.config.schema import Config
@@ -115,7 +115,7 @@ def train(
     """
     loaded, out = load_config(config, overrides), output_folder(config, out)
     if best_of:
-        loaded = load_config(with_values(loaded, runs.winning_values(best_of), os.fspath(best_of)), overrides)
+        loaded = load_config(with_values(loaded, locating.winning_values(best_of), os.fspath(best_of)), overrides)
     flags = [
         part for flag, path in (("--fork", fork), ("--best-of", best_of)) if path for part in (flag, os.fspath(path))
     ]

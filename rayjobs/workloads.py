@@ -92,8 +92,11 @@ def named_class(name: str, base: type[T]) -> type[T]:
     home, _, class_name = name.rpartition(":")
     if not home.endswith(".py") and not all(map(str.isidentifier, home.split("."))):
         raise UserError(f"'{name}' names no class. Write FILE.py:Class or module:Class.")
+    from rayjobs import seeding
+
     try:
-        module = _import_file(uploads.on_this_node(home)) if home.endswith(".py") else importlib.import_module(home)
+        with seeding.aside(0):  # a network or a random split that it makes must be the same in every process
+            module = _import_file(uploads.on_this_node(home)) if home.endswith(".py") else importlib.import_module(home)
     except ModuleNotFoundError as error:
         if error.name != home.partition(".")[0] and error.name != home:
             raise

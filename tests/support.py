@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rayjobs
-from rayjobs import runs, starting
+from rayjobs import locating, starting
 from rayjobs.checkpoints import Checkpoint
 from rayjobs.config.document import to_yaml
 from rayjobs.config.loading import load_config
@@ -105,7 +105,7 @@ def trace(out):
 
 
 def weights(out, checkpoint="last"):
-    return deserialise(Checkpoint.open(runs.locate(out, checkpoint).checkpoint).weights())
+    return deserialise(Checkpoint.open(locating.locate(out, checkpoint).checkpoint).weights())
 
 
 def assert_same_weights(one, other, tolerance=0.0):

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from rayjobs import workloads
 from rayjobs.config.document import SHORT_FORMS, Document, Key, plain, to_yaml
 from rayjobs.config.schema import Config, TaskSection
+from rayjobs.config.search import NOT_SEARCHED
 from rayjobs.data.sources import Source
 from rayjobs.errors import UserError, suggest
 from rayjobs.settings import ConfigPath, Settings
@@ -35,7 +36,7 @@ def load_config(config: ConfigLike, overrides: Overrides = ()) -> Config:
     loaded = validate(document, folder, overrides)
     for key, values in (loaded.search.space if loaded.search else {}).items():
         origin = document.origin(("search", "space", key))
-        if key.partition(".")[0] in ("search", "resources", "cache", "tracking"):
+        if key.partition(".")[0] in NOT_SEARCHED:
             raise UserError(f"{origin}: {key} cannot be searched: it is the same for all trials.")
         for value in values.values:
             with_values(loaded, {key: value}, origin)

@@ -8,6 +8,7 @@ from rayjobs.config.document import plain
 from rayjobs.settings import Duration, Settings
 
 MAX_TRIALS = 100_000
+NOT_SEARCHED = ("search", "resources", "cache", "tracking")
 
 _Values = Annotated[list[Any], BeforeValidator(plain), Field(min_length=1)]
 

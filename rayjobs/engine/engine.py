@@ -288,5 +288,5 @@ class Engine:
         self.group.share("written")
         report, self.report = self.report, Report("running")
         report.status, report.step, report.best = self.status, self.progress.step, self.progress.best
-        report.score = self.progress.score
+        report.score, report.phase = self.progress.score, self.progress.phase
         return report

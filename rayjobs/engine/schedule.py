@@ -51,6 +51,12 @@ class Timeline:
     def named(self, name: str) -> Phase:
         return next(phase for phase in self.phases if phase.name == name)
 
+    def phase_at(self, step: int) -> str:
+        """The phase that a step belongs to, if patience ends none early."""
+        return next(
+            name for name, end in zip(self.lengths, accumulate(self.lengths.values()), strict=True) if step <= end
+        )
+
     def evaluations(self) -> list[int]:
         """The steps that are evaluated, if patience ends no phase early."""
         steps: list[int] = []

@@ -35,7 +35,7 @@ class WandB(Callback):
     def start(self, run: Run) -> int:
         if run.id in _open:
             _open.pop(run.id).finish(EXIT_CODES["stopped"])
-        storage.write(f"{self.folder}/.gitignore", b"*\n")  # keeps it out of git, and of `ray job submit` uploads
+        storage.keep_out_of_git(str(self.folder))
         if self.offline:  # an offline run cannot be resumed, so it is written again from its first step
             for earlier in self.folder.glob(f"offline-run-*-{run.id}"):
                 storage.remove(str(earlier))

@@ -32,7 +32,7 @@ class Ledger:
             whole = config.model_copy(update={"search": search})
             runs.refuse_changes(out, before["settings"] | before["data"], now["settings"] | now["data"], config=whole)
         runs.write_experiment(out, now)
-        runs.mark_as_mine(out)
+        storage.keep_out_of_git(out)
         self._began = time.monotonic() - runs.read_summary(out).get("seconds", 0)
         self._written = -float("inf")
 

@@ -43,9 +43,11 @@ class _Dispatch(Searcher):
         self.gangs: list[Gang] = []
         self.dismissed: list[Gang] = []
         self.heard: set[str] = set()
+        """The turns that have reported, and so have a slot."""
+        self.heard_lately = False
 
     def stopping(self) -> bool:
-        return self.error is not None or self.stop() or self.policy.is_over()
+        return self.error is not None or self.stop() or self.policy.reached_target()
 
     def ask(self, method: Callable[..., T], *arguments: Any) -> T | None:
         """Call the policy. Its error ends the sweep in good order; Tune would wrap it and leave trials unsaved."""
@@ -75,7 +77,8 @@ class _Dispatch(Searcher):
 
     def idle(self) -> bool:
         """Whether trials wait and none has workers."""
-        return bool(self.turns) and not (any(gang.serving() for gang in list(self.gangs)) if self.gangs else self.heard)
+        busy, self.heard_lately = self.heard_lately or bool(self.heard and not self.gangs), False
+        return bool(self.turns) and not busy and not any(gang.serving() for gang in list(self.gangs))
 
     def _idle_gangs(self) -> list[Gang]:
         return [
@@ -83,7 +86,8 @@ class _Dispatch(Searcher):
         ]
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        trial, _, _ = self.turns.pop(trial_id)
+        trial, assignment, _ = self.turns.pop(trial_id)
+        assignment.take_job()
         self.heard.discard(trial_id)
         if error and not self.stopping():
             self.ask(self.policy.lost, trial)
@@ -105,6 +109,7 @@ class _Pruner(FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         self.dispatch.heard.add(trial.trial_id)
+        self.dispatch.heard_lately = True
         ours, outcome = self.dispatch.turns[trial.trial_id][0], result["outcome"]
         goes_on = self.dispatch.ask(self.dispatch.policy.hear, ours, outcome.report, outcome.rung)
         return self.CONTINUE if goes_on else self.STOP

@@ -1,8 +1,10 @@
 """A sweep's decisions: which trial runs next, which goes on, and when to stop. It knows nothing of Ray."""
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from rayjobs import runs, starting, storage
+from rayjobs import checkpoints, runs, starting, storage
 from rayjobs.callbacks import Callbacks
 from rayjobs.config.loading import with_values
 from rayjobs.config.schema import Config
@@ -55,11 +57,13 @@ class Policy:
         self.timeline = Timeline.of(preparation.task.phases(), steps, config.train.eval_every)
         self.rungs = rungs_of(search, self.timeline.evaluations())
         self.ledger = Ledger(out, self.config, search, starting.data_of(self.prepared))
+        self.callbacks.start_sweep(out)
         self.trials = load_trials(out, search.space)
         self.winner = next(iter(ranked([trial for trial in self.trials if trial.status == "finished"])), None)
         self.users_error = False
-        self.hopeless = False
-        """Whether a fault seems to hit every trial."""
+        self._failed: list[Trial] = []
+        self._stuck: Counter[tuple[str, int]] = Counter()
+        """Lost slots, by trial and the checkpoint that it went back to."""
         self._written: Trial | None = None
         self.queue = [trial for trial in self.trials if trial.status in ("running", "stopped", "failed")]
         for trial in self.queue:
@@ -81,11 +85,23 @@ class Policy:
 
     # What runs next
 
-    def is_over(self) -> bool:
-        """Whether even the trials that are under way should stop."""
+    def reached_target(self) -> bool:
+        """Then even the trials that are under way stop."""
         winner, target = self.winner, self.search.target
-        reached = winner and winner.cost is not None and target is not None and winner.cost <= winner.as_cost(target)
-        return self.hopeless or bool(reached)
+        return bool(winner and winner.cost is not None and target is not None and winner.cost <= winner.as_cost(target))
+
+    def hopeless(self) -> bool:
+        """Whether a fault seems to hit every trial: several failed, none got further, and no one value is to blame.
+        Then none starts, unless one that is under way proves otherwise."""
+        failed = self._failed
+        if len(failed) < FEW_FAILURES or self.winner:
+            return False
+        if max(trial.step for trial in self.trials) > max(trial.step for trial in failed):
+            return False
+        varied = [key for key, each in self.search.space.items() if len(each.values) > 1]
+        return len(failed) >= MANY_FAILURES or not any(
+            all(trial.params[key] == failed[0].params[key] for trial in failed) for key in varied
+        )
 
     def _out_of_time(self) -> bool:
         return self.search.time is not None and self.ledger.seconds >= seconds_of(self.search.time)
@@ -99,16 +115,16 @@ class Policy:
     def _ladder(self) -> Ladder:
         return Ladder(self.trials, self.search.reduction, closing=not self.unstarted())
 
-    def _promotable(self) -> Trial | None:
-        return None if self.winner and self._out_of_time() else self._ladder().promotable(len(self.rungs))
+    def _promotable(self) -> Iterator[Trial]:
+        return self._ladder().promotable(0 if self.winner and self._out_of_time() else len(self.rungs))
 
     def remaining(self) -> int:
         """How many trials are known to need a slot."""
-        return 0 if self.is_over() else len(self.queue) + self.unstarted() + bool(self._promotable())
+        return 0 if self.reached_target() else len(self.queue) + self.unstarted() + len(list(self._promotable()))
 
     def start_next(self) -> tuple[Trial, Job, list[int]] | None:
         """The next trial, its job and the rungs ahead of it; or None, if there is nothing to start for now."""
-        while not self.is_over() and (trial := self._next_trial()):
+        while not (self.reached_target() or self.hopeless()) and (trial := self._next_trial()):
             trial.status, trial.error, trial.ended = "running", None, None
             trial.save(self.out)
             try:
@@ -119,7 +135,7 @@ class Policy:
             except (UserError, RunFailed) as error:
                 self.hear(trial, Report("failed", error=str(error), blame=blame_for(error)))
                 continue
-            self.callbacks.start(job.out, self.out)
+            self.callbacks.start(job.out)
             timeline = Timeline.of(preparation.task.phases(), job.steps, config.train.eval_every)
             return trial, job, self._rungs_for(config, timeline)[len(trial.rungs) :]
         return None
@@ -133,7 +149,7 @@ class Policy:
     def _next_trial(self) -> Trial | None:
         if self.queue:
             return self.queue.pop(0)
-        if trial := self._promotable():
+        if trial := next(self._promotable(), None):
             if not trial.has_checkpoint:
                 self._discard(trial)  # again, in case a kill cut that short. It will retrace its steps exactly
             return trial
@@ -157,16 +173,17 @@ class Policy:
             trial.step, trial.best = report.step, report.best
         if report.status != "running":
             self._end(trial, report.status)
-        elif rung is not None and trial.cost is not None:
+        elif rung is not None:
             self._at_rung(trial, rung, report)
         if self.winner is not self._written or self.ledger.is_stale(len(self.trials)):
             self.summarise("running")
         return trial.status == "running"
 
     def _at_rung(self, trial: Trial, rung: int, report: Report) -> None:
-        assert trial.cost is not None
-        trial.rungs.append((rung, trial.cost))
-        if (ladder := self._ladder()).goes_on(trial):
+        # Patience or a searched share may have put it in another phase than the rest, with another metric.
+        comparable = report.phase == self.timeline.phase_at(self.rungs[len(trial.rungs)])
+        trial.rungs.append((rung, cost := trial.cost if comparable else None))
+        if cost is None or (ladder := self._ladder()).goes_on(trial):
             return trial.save(self.out)
         self._end(trial, "pruned", "paused")
         for each in ladder.far_behind(len(trial.rungs) - 1):
@@ -176,8 +193,9 @@ class Policy:
     def lost(self, trial: Trial) -> None:
         """Its slot is gone, so it goes back to the front of the queue."""
         trial.losses += 1
-        if trial.losses > self.config.resources.restarts:
-            error = f"its worker was lost {trial.losses} times; it may be running out of memory."
+        self._stuck[place := (trial.id, max(checkpoints.published(trial.folder(self.out)), default=0))] += 1
+        if (times := self._stuck[place]) > self.config.resources.restarts:
+            error = f"its worker was lost {times} times with no new checkpoint; it may be running out of memory."
             self.hear(trial, Report("failed", error=error))
             return
         self.display.say(f"trial {trial.id} lost its worker, and resumes from its last checkpoint")
@@ -195,7 +213,7 @@ class Policy:
             self._discard(trial)
         elif status == "failed":
             self.display.record(f"trial {trial.id}: {trial.error}")
-            self.hopeless = self._hits_every_trial()
+            self._failed.append(trial)
         params = " ".join(f"{key}={number(value)}" for key, value in trial.params.items())
         score = f", {trial.best['metric']} {number(trial.value)}" if trial.best and trial.value is not None else ""
         self.display.progress(
@@ -203,17 +221,6 @@ class Policy:
             max(self.proposals.total, len(self.trials)),
             f"trial {trial.id} {word or status} at step {trial.step:,}{score}  {params}",
             notable=True,
-        )
-
-    def _hits_every_trial(self) -> bool:
-        """Several failed, none got further, and no one value is to blame."""
-        failed = [trial for trial in self.trials if trial.status == "failed"]
-        furthest = max(trial.step for trial in failed)
-        if len(failed) < FEW_FAILURES or self.winner or any(trial.step > furthest for trial in self.trials):
-            return False
-        varied = [key for key, each in self.search.space.items() if len(each.values) > 1]
-        return len(failed) >= MANY_FAILURES or not any(
-            all(trial.params[key] == failed[0].params[key] for trial in failed) for key in varied
         )
 
     def _discard(self, trial: Trial) -> None:

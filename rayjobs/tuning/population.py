@@ -5,7 +5,7 @@ Each generation is worked out from the trials' records alone, so a kill at any m
 
 from typing import Any
 
-from rayjobs import checkpoints, forking, runs
+from rayjobs import checkpoints, forking, locating
 from rayjobs.config.schema import is_changeable
 from rayjobs.config.search import Range
 from rayjobs.data.randomness import uniform
@@ -52,7 +52,7 @@ class Population(Policy):
     def _breed(self, step: int) -> None:
         born = [trial for trial in self.trials if trial.parent and trial.changes[-1]["step"] == step]
         reached = [trial for trial in self.trials if step in dict(trial.rungs) and trial not in born]
-        reached.sort(key=lambda trial: dict(trial.rungs)[step])
+        reached.sort(key=lambda trial: dict(trial.rungs)[step] or 0.0)
         replaced = max(int(len(reached) * REPLACED), 1) if len(reached) > 1 else 0
         # Trials that diverged or failed are replaced too.
         for number in range(len(born), self.proposals.total - len(reached) + replaced):
@@ -60,7 +60,7 @@ class Population(Policy):
         for child in born:
             if not forking.is_copied(child.folder(self.out)):
                 parent = f"{self.out}/trials/{child.parent}"
-                located = runs.Located(parent, f"{parent}/{checkpoints.name_of(step)}")
+                located = locating.Located(parent, f"{parent}/{checkpoints.name_of(step)}")
                 forking.copy_run(located, child.folder(self.out), self.config_of(child))
         for loser in reached[len(reached) - replaced :]:
             if loser.ended is None:

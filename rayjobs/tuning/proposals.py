@@ -116,7 +116,8 @@ class Proposals:
                 key: each.values.index(trial.params[key]) if each.choice else trial.params[key]
                 for key, each in self.free.items()
             }
-            scores = {} if trial.status in ("diverged", "failed") else dict(enumerate(cost for _, cost in trial.rungs))
+            rungs = [] if trial.status in ("diverged", "failed") else trial.rungs
+            scores = {level: cost for level, (_, cost) in enumerate(rungs) if cost is not None}
             partial = {"state": TrialState.PRUNED, "intermediate_values": scores}
             outcome = {"value": trial.cost} if trial.status == "finished" else partial
             study.add_trial(create_trial(params=params, distributions=shapes, **outcome))

@@ -4,7 +4,7 @@ A trial pauses at a rung unless it is among the best to have reached it. As wors
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,9 +17,13 @@ from rayjobs.tuning.trials import Trial
 SAMPLES = 200
 
 
+def _allowed(search: Search, evaluations: Sequence[int]) -> list[int]:
+    return [step for step in evaluations[:-1] if step >= (search.grace or 0)]
+
+
 def rungs_of(search: Search, evaluations: Sequence[int]) -> list[int]:
     """The evaluations nearest to half of the run, a quarter, and so on. A population meets at every one."""
-    allowed = [step for step in evaluations[:-1] if step >= (search.grace or 0)]
+    allowed = _allowed(search, evaluations)
     if search.scheduler == "none" or not allowed:
         return []
     if search.scheduler == "pbt":
@@ -45,7 +49,7 @@ def spent(schedule: Schedule, timeline: Timeline, steps: Sequence[int]) -> np.nd
 def matching_rungs(search: Search, shares: np.ndarray, schedule: Schedule, timeline: Timeline) -> list[int]:
     """A trial's evaluations that are nearest to the rungs' `spent` shares. Compared at equal steps, a long warm-up
     would lose to a short one whatever their ends."""
-    allowed = [step for step in timeline.evaluations()[:-1] if step >= (search.grace or 0)]
+    allowed = _allowed(search, timeline.evaluations())
     own = np.log(spent(schedule, timeline, allowed) + 1e-12)
     return [allowed[np.abs(own - math.log(share + 1e-12)).argmin()] for share in shares if allowed]
 
@@ -62,7 +66,8 @@ class Ladder:
     def standing(self, level: int) -> list[Trial]:
         """The trials that have reached a rung, best first. One that diverged or failed later sets no standard."""
         there = [each for each in self.trials if len(each.rungs) > level and each.status not in ("diverged", "failed")]
-        return sorted(there, key=lambda trial: trial.rungs[level][1])
+        scored = [(cost, trial) for trial in there if (cost := trial.rungs[level][1]) is not None]
+        return [trial for _, trial in sorted(scored, key=lambda each: each[0])]
 
     def places(self, arrivals: int) -> int:
         return math.ceil(arrivals / self.reduction) if self.closing else arrivals // self.reduction
@@ -74,10 +79,9 @@ class Ladder:
     def goes_on(self, trial: Trial) -> bool:
         return any(each is trial for each in self.leaders(len(trial.rungs) - 1))
 
-    def promotable(self, levels: int) -> Trial | None:
-        """The best paused trial among a rung's leaders, from the highest rung down."""
-        paused = (each for level in reversed(range(levels)) for each in _paused(self.leaders(level), level))
-        return next(paused, None)
+    def promotable(self, levels: int) -> Iterator[Trial]:
+        """The paused trials among the rungs' leaders, best first from the highest rung down."""
+        return (each for level in reversed(range(levels)) for each in _paused(self.leaders(level), level))
 
     def far_behind(self, level: int) -> list[Trial]:
         """The paused trials that are unlikely to be promoted: a rung's cut wanders by the root of its arrivals."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 STRETCH_SECONDS = 1.0
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False, eq=False)
 class Assignment:
     """Opaque to Tune, which would otherwise walk, print and log all that a config holds."""
 
@@ -23,6 +23,14 @@ class Assignment:
     steps: int
     rungs: tuple[int, ...]
     gang: Line | None
+
+    def take_job(self) -> bytes:
+        """Tune keeps every turn's config and echoes it in every result, and a notebook's job may hold its data."""
+        job, self.job = self.job, b""
+        return job
+
+    def __deepcopy__(self, memo: Any) -> "Assignment":
+        return self
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Slot(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.assignment: Assignment = new_config["assignment"]
+        self.job = self.assignment.take_job()
         self.rungs = list(self.assignment.rungs)
         return True
 
@@ -51,7 +60,7 @@ class Slot(tune.Trainable):
 
     def _run(self, instruction: Instruction) -> Report:
         if self.assignment.gang:
-            return self.assignment.gang.ask(self.assignment.job, instruction)
+            return self.assignment.gang.ask(self.job, instruction)
         if not self.worker:
             with importing_for_good():
                 from rayjobs.engine.device import local_device
@@ -60,7 +69,7 @@ class Slot(tune.Trainable):
 
             device = local_device(self.trial_resources.required_resources.get("GPU", 0))
             self.worker = RemoteWorker(Group(device))
-        return self.worker.run(self.assignment.job, instruction)
+        return self.worker.run(self.job, instruction)
 
     def cleanup(self) -> None:
         """The sweep is being stopped, so a trial that is under way is saved."""

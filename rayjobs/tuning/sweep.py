@@ -57,7 +57,6 @@ def tune(
         policy = (Population if search.scheduler == "pbt" else Policy)(
             loaded, search, out, display, cluster.map, following
         )
-        following.start_sweep(out)
         runs.write_config(out, loaded)
         describe_data(policy.prepared, display)
         if policy.remaining() or not policy.winner:
@@ -98,7 +97,7 @@ def _conclude(policy: "Policy", stop: StopRequest, hint: str) -> dict[str, Any]:
         cause = (
             f"\n{errors[0]}" if errors else " Scores that are not finite count as diverged; try lower learning rates."
         )
-        message = f"no trial finished ({counts}){', so the sweep stopped early' if policy.hopeless else ''}.{cause}"
+        message = f"no trial finished ({counts}){', so the sweep stopped early' if policy.hopeless() else ''}.{cause}"
         runs.update_summary(policy.out, {"error": message})
         raise (UserError if errors and policy.users_error else RunFailed)(message)
     rows = [

@@ -18,8 +18,8 @@ class Trial:
     step: int = 0
     best: dict[str, Any] | None = None
     """Its best evaluation so far: `step`, `metric`, `mode`, `value`, `checkpoint` and `metrics`."""
-    rungs: list[tuple[int, float]] = field(default_factory=list)
-    """Its score at each rung that it reached, negated where higher is better."""
+    rungs: list[tuple[int, float | None]] = field(default_factory=list)
+    """Its step and score at each rung, negated where higher is better. None if it could not be compared there."""
     error: str | None = None
     losses: int = 0
     """How often its slot was lost."""

@@ -80,7 +80,7 @@ def test_a_new_phase_shows_the_best_of_the_one_before(tmp_path):
 
 
 def test_a_sweep_live_killed_and_resumed(tmp_path):
-    config, out = scripted_sweep(tmp_path, [[6, 6, 6], [5, 5, 5], [4, 4, 4], [3, 2, 2]], steps=3), tmp_path / "sweep"
+    config, out = scripted_sweep(tmp_path, [[6, 6, 6], [5, 5, 5], [4, 4, 4], [3, 2]], steps=2), tmp_path / "sweep"
     config["search"]["reduction"] = 2
     policy, _ = sweep(config, out, kill_during="002")
     policy.trials[2].losses = 1

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import rayjobs
+from rayjobs import workloads
 from rayjobs.errors import UserError
 from tests.pages import write_files
 from tests.support import history, train
@@ -153,3 +154,20 @@ def test_mistakes_in_the_tutorials_files(tmp_path, file, right, wrong, message):
     (tmp_path / file).write_text((tmp_path / file).read_text().replace(right, wrong))
     with pytest.raises(UserError, match=message):
         train(tmp_path / "train.yaml", tmp_path / "run")
+
+
+def test_a_network_that_a_task_file_makes_is_the_same_in_every_process(tmp_path):
+    weights = []
+    for name in ("one", "two"):  # each is imported anew, as another process would
+        (file := tmp_path / f"{name}.py").write_text(
+            "import rayjobs, torch\nclass Own(rayjobs.Supervised):\n    model = torch.nn.Linear(3, 3)\n"
+        )
+        weights.append(workloads.task_class(f"{file}:Own").model.weight)
+    assert torch.equal(*weights)
+
+
+def test_a_sequence_model_with_its_own_criterion_gets_no_accuracy(tmp_path):
+    steps = TensorDataset(torch.ones(6, 5, 2), torch.zeros(6, 5, dtype=torch.long))
+    members = {"model": nn.Linear(2, 3), "datasets": {"train": steps, "valid": steps}}
+    members["criterion"] = lambda outputs, y: functional.cross_entropy(outputs.transpose(1, 2), y)
+    assert train(config(tmp_path, **members), tmp_path / "run")["best"]["metrics"].keys() == {"loss", "count"}

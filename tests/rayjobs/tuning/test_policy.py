@@ -16,7 +16,7 @@ from rayjobs.engine.device import local_device
 from rayjobs.engine.group import Group
 from rayjobs.hosts.gang import packed
 from rayjobs.hosts.remote_worker import RemoteWorker
-from rayjobs.job import Instruction
+from rayjobs.job import Instruction, Report
 from rayjobs.tuning.policy import Policy
 from rayjobs.tuning.population import Population
 from rayjobs.tuning.proposals import Proposals
@@ -25,12 +25,14 @@ from rayjobs.tuning.trials import Trial
 from tests.support import assert_same_run, history, population_sweep, scripted_sweep, toy_config, train
 
 
+def policy_of(config, out, overrides=()):
+    loaded = load_config(config, overrides)
+    return (Population if loaded.search.scheduler == "pbt" else Policy)(loaded, loaded.search, str(out), Display(), map)
+
+
 def sweep(config, out, overrides=(), kill_during=None):
     """Returns the policy, and the trials that ran."""
-    loaded, ran = load_config(config, overrides), []
-    policy = (Population if loaded.search.scheduler == "pbt" else Policy)(
-        loaded, loaded.search, str(out), Display(), map
-    )
+    policy, ran = policy_of(config, out, overrides), []
     with closing(RemoteWorker(Group(local_device(0)))) as worker:
         while started := policy.start_next():
             trial, job, rungs = started
@@ -185,6 +187,35 @@ def test_a_bug_in_every_trial_ends_the_sweep_and_one_in_some_does_not(tmp_path):
     assert [trial.status for trial in policy.trials] == ["failed"] * 5 + ["finished"] * 5
 
 
+def test_quick_failures_do_not_stop_trials_that_have_yet_to_report(tmp_path):
+    policy = policy_of(scripted_sweep(tmp_path, [[score] for score in range(9)], steps=9), tmp_path / "sweep")
+    *doomed, (healthy, _, _) = (policy.start_next() for _ in range(5))
+    for trial, _, _ in doomed:
+        policy.hear(trial, Report("failed", error="too wide"))
+    assert (policy.reached_target(), policy.start_next()) == (False, None)
+    assert policy.hear(healthy, Report("running", step=1))
+    assert policy.start_next()[0].id == "005"
+
+
+def test_only_losses_with_no_new_checkpoint_count_against_a_trial(tmp_path):
+    policy = policy_of(scripted_sweep(tmp_path, [[1]], steps=9), tmp_path / "sweep", {"resources.restarts": 1})
+    with closing(RemoteWorker(Group(local_device(0)))) as worker:
+        for step in (1, 2, 3, 3):
+            trial, job, _ = policy.start_next()
+            worker.run(packed(job), Instruction(step))
+            policy.lost(trial)
+    assert (trial.status, trial.losses, "lost 2 times" in trial.error) == ("failed", 4, True)
+
+
+def test_a_trial_in_another_phase_is_not_compared(tmp_path):
+    policy = policy_of(scripted_sweep(tmp_path, [[1], [2]], steps=9), tmp_path / "sweep")
+    (ahead, _, _), (usual, _, _) = policy.start_next(), policy.start_next()
+    best = {"metric": "score", "mode": "min", "metrics": {}, "checkpoint": None}
+    assert policy.hear(ahead, Report("running", 1, "later", best=best | {"value": 0.1}), 1)
+    assert policy.hear(usual, Report("running", 1, "train", best=best | {"value": 100}), 1)
+    assert (ahead.rungs, usual.rungs) == ([(1, None)], [(1, 100)])
+
+
 def test_trials_get_equal_steps_and_share_prepared_data(tmp_path):
     space = {"sources.b.ratio": {"grid": [0, 3]}, "task.most": {"grid": [1000, 5]}}
     config = toy_config(tmp_path, {"a": 16, "b": 16}, train={"steps": None, "epochs": 2}, search={"space": space})
@@ -209,8 +240,7 @@ def test_rungs_lie_on_evaluations():
 def test_a_long_warm_up_is_judged_later(tmp_path):
     space = {"schedule.warmup": {"grid": [0, 0.5]}, "train.eval_every": {"grid": [10, 100]}}
     config = toy_config(tmp_path, train={"steps": 100, "eval_every": 10}, schedule={"type": "linear"})
-    loaded = load_config(config | {"search": {"space": space, "reduction": 3}})
-    policy = Policy(loaded, loaded.search, str(tmp_path / "sweep"), Display(), map)
+    policy = policy_of(config | {"search": {"space": space, "reduction": 3}}, tmp_path / "sweep")
     # Without warm-up, 19% and 51% of the rate's sum are used by steps 10 and 30. With it, t steps use t² / 5,000.
     assert [policy.start_next()[2] for _ in range(4)] == [[10, 30], [], [30, 50], []]
 
