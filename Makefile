@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/rayjobs tune demo/sweep.yaml --out demo/runs/sweep
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
