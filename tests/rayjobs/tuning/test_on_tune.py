@@ -9,7 +9,7 @@ import time
 import pytest
 
 import rayjobs
-from rayjobs import runs
+from rayjobs import checkpoints, runs
 from tests.rayjobs.tuning.test_policy import outcomes, promoted_sweep, sweep
 from tests.support import (
     assert_same_experiment,
@@ -50,25 +50,25 @@ def test_a_sweep_survives_a_lost_worker_a_signal_and_a_kill(ray_cluster, all_cpu
     config["resources"]["workers"], config["search"]["concurrency"] = workers, 1
     file, out = write_config(tmp_path / "sweep.yaml", config), tmp_path / "sweep"
 
-    def interrupt(trial, how):
+    def interrupt(trial, step, how):
         line = [sys.executable, "-m", "rayjobs", "tune", file, "--out", out]
         with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=environment(ray_cluster)) as driver:
-            while driver.poll() is None and not (out / "trials" / trial / "checkpoints/step-00000040").exists():
+            while driver.poll() is None and not (out / "trials" / trial / checkpoints.name_of(step)).exists():
                 time.sleep(0.01)
             driver.send_signal(how)
             return driver.communicate()[1], driver.returncode
 
-    said, code = interrupt("003", signal.SIGINT)
-    assert (code, "To resume: rayjobs tune" in said) == (130, True)
+    said, code = interrupt("003", 10, signal.SIGINT)
+    assert (code, "To resume: rayjobs tune" in said) == (130, True), said
     assert ("trial 000 lost its worker" if workers == 1 else "trial 000: restarted on 2 worker(s)") in said
-    assert runs.read_summary(str(out))["trials"][3]["status"] in ("stopped", "finished")
-    assert interrupt("005", signal.SIGKILL)[1] == -signal.SIGKILL
+    assert runs.read_summary(str(out))["trials"][3]["status"] in ("stopped", "pruned")
+    assert interrupt("005", 40, signal.SIGKILL)[1] == -signal.SIGKILL
     assert all_cpus_come_free(60)
 
-    finished = (out / "trials/003/summary.json").read_text()
+    paused = (out / "trials/003/metrics.jsonl").read_text()
     summary = rayjobs.tune(file, out=out)
     assert [(each["params"], each["status"], each["step"], each["value"]) for each in summary["trials"]] == undisturbed
-    assert (out / "trials/003/summary.json").read_text() == finished
+    assert (out / "trials/003/metrics.jsonl").read_text() == paused
     for trial in ("000", "005"):
         assert history(out / "trials" / trial) == [
             pytest.approx(line, rel=1e-5) for line in history(tmp_path / "undisturbed/trials" / trial)
