@@ -51,11 +51,12 @@ def _fit(tune: Any, scratch: str, trainable: Any, config: dict[str, Any], stop: 
     kinds = {"grid": tune.grid_search, "uniform": lambda ends: tune.uniform(*ends)}
     kinds["loguniform"] = lambda ends: tune.loguniform(*ends)
     space = {key: kinds[kind](values) for key, each in config["space"].items() for kind, values in each.items()}
+    own_saving = tune.CheckpointConfig(checkpoint_at_end=False)  # a trial saves its best itself
     results = tune.Tuner(
         trainable,
         param_space={key: value for key, value in config.items() if key != "space"} | space,
         tune_config=tune.TuneConfig(**tuning),
-        run_config=tune.RunConfig(storage_path=scratch, verbose=0, stop=stop),
+        run_config=tune.RunConfig(storage_path=scratch, verbose=0, stop=stop, checkpoint_config=own_saving),
     ).fit()
     assert not results.errors, results.errors
 
