@@ -2,12 +2,13 @@
 
     python -m benchmarks.plain_sweeps documented|reused|asha|optuna|random_search|empty CONFIG
 
-CONFIG is one of ours, as JSON by dotted key. Nothing of rayjobs is used but its quick start of a private Ray. Each
+CONFIG is one of ours, as JSON by dotted key. Nothing of rayjobs is used but the start of a private Ray. Each
 evaluation appends its trial's rate and its score to `scores.txt` in the config's root.
 """
 
 import json
 import multiprocessing
+import os
 import random
 import sys
 import tempfile
@@ -47,6 +48,22 @@ def _tune() -> Iterator[tuple[Any, str]]:
         yield tune, scratch
 
 
+@contextmanager
+def _stock_tune() -> Iterator[tuple[Any, str]]:
+    """With Ray's dashboard, without which each stock `TorchTrainer` would wait out a timeout as it ends."""
+    from cluster.local import head_environment
+
+    with tempfile.TemporaryDirectory(prefix="rj", dir="/tmp") as scratch:
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ |= head_environment(scratch) | {"RAY_prestart_worker_first_driver": "1"}
+        import ray
+        from ray import tune
+
+        ray.init(address="local", num_cpus=CORES)
+        yield tune, scratch
+        ray.shutdown()
+
+
 def _fit(tune: Any, scratch: str, trainable: Any, config: dict[str, Any], stop: Any = None, **tuning: Any) -> None:
     kinds = {"grid": tune.grid_search, "uniform": lambda ends: tune.uniform(*ends)}
     kinds["loguniform"] = lambda ends: tune.loguniform(*ends)
@@ -63,7 +80,7 @@ def _fit(tune: Any, scratch: str, trainable: Any, config: dict[str, Any], stop: 
 
 def documented(config: dict[str, Any]) -> None:
     """Ray's documented pattern: a new `TorchTrainer` inside each trial."""
-    with _tune() as (tune, scratch):
+    with _stock_tune() as (tune, scratch):
 
         def launch(values: dict[str, Any]) -> dict[str, bool]:
             import ray.train
@@ -86,7 +103,7 @@ def documented(config: dict[str, Any]) -> None:
 
 def empty(config: dict[str, Any]) -> None:
     """A stock `TorchTrainer` that only notes that its function has begun."""
-    with _tune() as (_, scratch):
+    with _stock_tune() as (_, scratch):
         import ray.train
         from ray.train.torch import TorchTrainer
 
