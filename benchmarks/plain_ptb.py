@@ -1,10 +1,11 @@
-"""The usual Penn Treebank loop, run until it reaches a validation perplexity.
+"""The usual Penn Treebank loop, run until it reaches a validation perplexity or ends an epoch past a deadline.
 
-python -m benchmarks.plain_ptb FOLDER TARGET
+python -m benchmarks.plain_ptb FOLDER TARGET SECONDS
 """
 
 import math
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,7 +34,8 @@ def perplexity(model: PlainModel, text: Tensor) -> float:
     return math.exp(sum(total for total, _ in found) / sum(count for _, count in found))
 
 
-def main(folder: Path, target: float) -> None:
+def main(folder: Path, target: float, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     ids: dict[str, int] = {}
     texts = [(folder / f"ptb.{split}.txt").read_text().replace("\n", " <eos> ").split() for split in ("train", "valid")]
     numbered = [torch.tensor([ids.setdefault(word, len(ids)) for word in text]) for text in texts]
@@ -42,7 +44,7 @@ def main(folder: Path, target: float) -> None:
     model = PlainModel(len(ids))
     nn.init.zeros_(model.output.bias)
     optimizer, best, steps = torch.optim.SGD(model.parameters(), 20), math.inf, math.ceil((len(train) - 1) / WINDOW)
-    while True:
+    while time.monotonic() < deadline:
         for step, (loss, _) in enumerate(losses(model, train), 1):
             optimizer.zero_grad()
             loss.backward()
@@ -58,4 +60,4 @@ def main(folder: Path, target: float) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), float(sys.argv[2]))
+    main(Path(sys.argv[1]), float(sys.argv[2]), float(sys.argv[3]))

@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,9 +34,10 @@ def _scores(values: dict[str, Any]) -> Iterator[float]:
         yield score
 
 
-def _reached(config: dict[str, Any]) -> bool:
-    file = Path(config["root"], "scores.txt")
-    return file.exists() and any(float(each) <= config["target"] for each in file.read_text().split()[1::2])
+def _is_over(config: dict[str, Any]) -> bool:
+    """Whether the target is reached, or the time is up."""
+    scores = Path(config["root"], "scores.txt").read_text().split()[1::2]
+    return time.time() > config["deadline"] or any(float(each) <= config["target"] for each in scores)
 
 
 @contextmanager
@@ -137,14 +139,14 @@ def asha(config: dict[str, Any]) -> None:
     with _tune() as (tune, scratch):
 
         class Target(tune.Stopper):
-            reached = False
+            over = False
 
             def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-                self.reached |= result["score"] <= config["target"]
+                self.over = _is_over(config)
                 return False
 
             def stop_all(self) -> bool:
-                return self.reached
+                return self.over
 
         first = {key: config[key] for key in config["space"]}
         search = tune.search.BasicVariantGenerator([first], max_concurrent=CORES, random_state=config["seed"])
@@ -178,7 +180,7 @@ def _optimise(config: dict[str, Any], worker: int) -> None:
         }
         for number, score in enumerate(_scores(config | drawn), 1):
             trial.report(score, number)
-            if _reached(config):
+            if _is_over(config):
                 trial.study.stop()
                 break
             if trial.should_prune():

@@ -1,4 +1,4 @@
-"""Penn Treebank to a validation perplexity of 121.4, as whole processes. It takes about ten minutes."""
+"""Penn Treebank to a validation perplexity of 121.4, as whole processes. It takes about five minutes."""
 
 import json
 import sys
@@ -10,6 +10,8 @@ from benchmarks.processes import penn_treebank, run
 from rayjobs import workloads
 
 TARGET = 121.4
+PATIENCE = 3
+"""The plain loop starts no epoch after this many times our seconds, so its figure may be too kind."""
 
 
 def rows() -> list[Row]:
@@ -19,6 +21,6 @@ def rows() -> list[Row]:
         ours, _ = run("rayjobs", "train", recipe, *files, f"cache={folder}/cache", "--out", f"{folder}/run")
         reached = json.loads(Path(folder, "run/summary.json").read_text())["best"]["value"]
     assert reached <= TARGET, reached
-    theirs, scores = run("benchmarks.plain_ptb", penn_treebank(), TARGET)
+    theirs, scores = run("benchmarks.plain_ptb", penn_treebank(), TARGET, PATIENCE * ours)
     print(f"rayjobs reached {reached:.1f}; the plain loop {' '.join(scores.split())}", file=sys.stderr)
     return [Row(f"time to perplexity {TARGET}", "s", ours, theirs, "a plain tied 2x200 LSTM loop")]

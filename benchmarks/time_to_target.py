@@ -1,4 +1,4 @@
-"""Whole-process time until a sweep on part of Penn Treebank reaches a fixed perplexity. It takes about 20 minutes.
+"""Whole-process time until a sweep on part of Penn Treebank reaches a fixed perplexity. It takes about 15 minutes.
 
 `python -m benchmarks.time_to_target` repeats the random search that fixed the target.
 """
@@ -7,6 +7,7 @@ import json
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from benchmarks.processes import lstm_sweep, penn_treebank, sweep_by_hand, sweep
 TARGET = 227.85
 """The second best of 40 whole trials of the plain loop at random values, with seed 100."""
 SEEDS, STEPS, EVALUATIONS, MOST_TRIALS = range(1, 6), 250, 10, 200
+MOST_SECONDS = 90
+"""A baseline is stopped after this long and charged only that, so its figure may be too kind."""
 SPACE = {
     "optimizer.lr": {"loguniform": [3e-4, 1e-1]},
     "optimizer.weight_decay": {"loguniform": [1e-3, 1]},
@@ -44,11 +47,11 @@ def measure(kind: str, seed: int) -> tuple[float, float]:
             seconds, summary = sweep_ours(config)
             best, trained = summary["best"]["value"], sum(trial["step"] for trial in summary["trials"]) / STEPS
         else:
-            seconds, _ = sweep_by_hand(kind, config)
+            seconds, _ = sweep_by_hand(kind, config | {"deadline": time.time() + MOST_SECONDS})
             scores = [float(each) for each in Path(config["root"], "scores.txt").read_text().split()[1::2]]
             best, trained = min(scores), len(scores) / EVALUATIONS
     print(f"{kind}, seed {seed}: {best:.1f} in {seconds:.1f} s and {trained:.1f} trials", file=sys.stderr)
-    return seconds if best <= TARGET else float("inf"), trained
+    return float("inf") if kind == "rayjobs" and best > TARGET else seconds, trained
 
 
 def rows() -> Iterator[Row]:
