@@ -28,7 +28,7 @@ SEEDS, GOOD, MISSED = 40, 3, 40.0
 class Rule(NamedTuple):
     algorithm: str
     scheduler: str
-    """`promote` is ours. `stop` never comes back to a trial, `eager` always rounds a rung's share up, and `pasha`
+    """`promote` is ours. `stop` never comes back to a trial, and `pasha`
     promotes only up to a top rung, which rises when it ranks trials otherwise than the rung beneath."""
     reduction: int
     matched: bool = True
@@ -36,8 +36,8 @@ class Rule(NamedTuple):
 
 
 BASELINE = Rule("random", "stop", 4, matched=False)
-CANDIDATES = [Rule("optuna", scheduler, reduction) for scheduler in ("promote", "stop") for reduction in (2, 3)]
-CANDIDATES += [Rule("optuna", "promote", 2, matched=False), Rule("optuna", "eager", 2), Rule("optuna", "pasha", 2)]
+CANDIDATES = [Rule("gp", "promote", 2), Rule("gp", "promote", 3), Rule("gp", "stop", 2), Rule("gp", "pasha", 2)]
+CANDIDATES += [Rule("gp", "promote", 2, matched=False), Rule("optuna", "promote", 2), Rule("optuna", "stop", 2)]
 CANDIDATES += [Rule("random", "promote", 2), Rule("random", "none", 2)]
 
 
@@ -92,8 +92,7 @@ class Replay:
         there = [each for each in self.trials if len(each.rungs) > self.top]
         orders = {tuple(np.argsort([each.rungs[at][1] for each in there])) for at in (self.top - 1, self.top)}
         self.top = min(self.top + (len(orders) > 1 or not self.left), len(self.rungs) - 1)
-        closing = not self.left or self.rule.scheduler == "eager"
-        return next(Ladder(self.trials, self.rule.reduction, closing).promotable(self.top), None)
+        return next(Ladder(self.trials, self.rule.reduction, closing=not self.left).promotable(self.top), None)
 
     def cost(self) -> float:
         trial = None

@@ -58,8 +58,8 @@ class Search(Settings):
     """A range for each dotted key to vary."""
     trials: int | None = Field(default=None, ge=1, le=MAX_TRIALS)
     """How many trials to run. By default, each point of a pure grid once, and otherwise 16 or the grid's size."""
-    algorithm: Literal["optuna", "random", "grid"] = "optuna"
-    """Optuna's TPE, which also learns from pruned trials; random draws; or every combination of listed values."""
+    algorithm: Literal["gp", "optuna", "random", "grid"] = "gp"
+    """A Gaussian process or Optuna's TPE, which also learn from paused trials; random draws; or all listed values."""
     scheduler: Literal["asha", "pbt", "none"] = "asha"
     """Pause trials that fall behind; or replace them with forks of the best, in a population of `trials`."""
     reduction: int = Field(default=2, ge=2)

@@ -1,13 +1,17 @@
 """The values of each new trial: a function of the seed, the trial's number and the trials so far."""
 
 import math
+from itertools import filterfalse
 from typing import Any
+
+import numpy as np
 
 from rayjobs.config.loading import flattened
 from rayjobs.config.schema import Config
 from rayjobs.config.search import MAX_TRIALS, Range, Search
 from rayjobs.data.randomness import key_of, uniform
 from rayjobs.errors import UserError
+from rayjobs.tuning.surrogate import most_promising
 from rayjobs.tuning.trials import Trial, ranked
 
 DEFAULT_TRIALS = 16
@@ -51,6 +55,16 @@ def _holds(values: Range, value: Any) -> bool:
     return isinstance(value, int | float) and whole and values.values[0] <= value <= values.values[1]
 
 
+def _costs(trial: Trial) -> dict[int, float]:
+    """By rung. What a trial scored before it diverged or failed is no guide."""
+    rungs = [] if trial.status in ("diverged", "failed") else trial.rungs
+    return {level: cost for level, (_, cost) in enumerate(rungs) if cost is not None}
+
+
+def _is_pending(trial: Trial) -> bool:
+    return trial.ended is None and not _costs(trial)
+
+
 class Proposals:
     def __init__(self, config: Config, search: Search) -> None:
         self.seed = config.seed
@@ -84,7 +98,7 @@ class Proposals:
                     for key, each in self.free.items()
                     if key in self.own and _holds(each, self.own[key])
                 }
-            elif self.search.algorithm == "optuna" and number >= RANDOM_START and not attempt:
+            elif self.search.algorithm in ("gp", "optuna") and number >= RANDOM_START and not attempt:
                 drawn |= self._modelled(trials)
             params = {key: (fixed | drawn)[key] for key in self.search.space}
             if repr(params) not in self._tried:
@@ -92,9 +106,26 @@ class Proposals:
         return params
 
     def _modelled(self, trials: list[Trial]) -> dict[str, Any]:
-        """TPE's proposal. It ranks unfinished trials by how far they got and then by score; with no score, last."""
-        if not (self.free and (known := [trial for trial in trials if trial.rungs or trial.ended is not None])):
+        shown = ranked(trials[:-LATEST_TRIALS])[:BEST_TRIALS] + trials[-LATEST_TRIALS:]
+        if not self.free or all(map(_is_pending, shown)):
             return {}
+        seed = key_of(self.seed, "model", len(trials)) % 2**32
+        return self._by_gp(shown, seed) if self.search.algorithm == "gp" else self._by_tpe(shown, seed)
+
+    def _by_gp(self, trials: list[Trial], seed: int) -> dict[str, Any]:
+        curves = np.full((len(trials), max(len(trial.rungs) for trial in trials) + 1), np.nan)
+        for curve, trial in zip(curves, trials, strict=True):
+            for level, cost in _costs(trial).items():
+                curve[level] = cost
+            curve[-1] = trial.cost if trial.status == "finished" else np.nan
+        places = np.array([[place_of(each, trial.params[key]) for key, each in self.free.items()] for trial in trials])
+        pending = np.array(list(map(_is_pending, trials)))
+        choices = [len(each.choice or ()) for each in self.free.values()]
+        found = most_promising(places, curves, pending, choices, np.random.default_rng(seed))
+        return {key: draw(each, place) for (key, each), place in zip(self.free.items(), found.tolist(), strict=True)}
+
+    def _by_tpe(self, trials: list[Trial], seed: int) -> dict[str, Any]:
+        """TPE ranks unfinished trials by how far they got and then by score; with no score, last."""
         import optuna
         from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
         from optuna.trial import TrialState, create_trial
@@ -108,17 +139,14 @@ class Proposals:
                 else numeric(*each.values, log=each.kind.startswith("log"))
             )
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        seed = key_of(self.seed, "tpe", len(trials)) % 2**32
         sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=seed, multivariate=True, constant_liar=False)
         study = optuna.create_study(sampler=sampler)
-        for trial in ranked(known[:-LATEST_TRIALS])[:BEST_TRIALS] + known[-LATEST_TRIALS:]:
+        for trial in filterfalse(_is_pending, trials):
             params = {
                 key: each.values.index(trial.params[key]) if each.choice else trial.params[key]
                 for key, each in self.free.items()
             }
-            rungs = [] if trial.status in ("diverged", "failed") else trial.rungs
-            scores = {level: cost for level, (_, cost) in enumerate(rungs) if cost is not None}
-            partial = {"state": TrialState.PRUNED, "intermediate_values": scores}
+            partial = {"state": TrialState.PRUNED, "intermediate_values": _costs(trial)}
             outcome = {"value": trial.cost} if trial.status == "finished" else partial
             study.add_trial(create_trial(params=params, distributions=shapes, **outcome))
         values = study.ask(shapes).params

@@ -5,6 +5,7 @@ import json
 import math
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import rayjobs
@@ -21,6 +22,7 @@ from rayjobs.tuning.policy import Policy
 from rayjobs.tuning.population import Population
 from rayjobs.tuning.proposals import Proposals
 from rayjobs.tuning.pruning import rungs_of
+from rayjobs.tuning.surrogate import forecasts
 from rayjobs.tuning.trials import Trial
 from tests.support import assert_same_run, history, population_sweep, scripted_sweep, toy_config, train
 
@@ -132,7 +134,7 @@ def test_a_full_disk_stops_the_sweep_and_blames_no_trial(tmp_path, monkeypatch):
     assert sweep(config, tmp_path / "sweep")[1] == ["000", "001"]
 
 
-@pytest.mark.parametrize("algorithm", ["random", "optuna"])
+@pytest.mark.parametrize("algorithm", ["random", "optuna", "gp"])
 def test_a_resumed_sweep_remembers_what_it_learned(tmp_path, algorithm):
     space = {
         "optimizer.lr": {"loguniform": [0.01, 3]},
@@ -245,7 +247,13 @@ def test_a_long_warm_up_is_judged_later(tmp_path):
     assert [policy.start_next()[2] for _ in range(4)] == [[10, 30], [], [30, 50], []]
 
 
-def test_optuna_closes_in_on_a_minimum_sooner_than_chance(tmp_path):
+def test_a_paused_trial_is_forecast_to_gain_as_those_that_went_on():
+    curves = np.array([[10, 7, 6], [12, 10, np.nan], [11, np.nan, np.nan], [np.nan] * 3])
+    assert forecasts(curves).tolist() == [6, 10 - 1, 11 - 2.5 - 1, math.inf]
+
+
+@pytest.mark.parametrize("model", ["gp", "optuna"])
+def test_a_model_closes_in_on_a_minimum_sooner_than_chance(tmp_path, model):
     def late_distance(algorithm):
         space = {"optimizer.lr": {"loguniform": [1e-5, 1]}}
         config = load_config(toy_config(tmp_path, search={"trials": 30, "algorithm": algorithm, "space": space}))
@@ -264,7 +272,7 @@ def test_optuna_closes_in_on_a_minimum_sooner_than_chance(tmp_path):
             )
         return sum(trial.value for trial in trials[15:])
 
-    assert late_distance("optuna") < late_distance("random") * 0.7
+    assert late_distance(model) < late_distance("random") * 0.7
 
 
 def test_a_time_budget_ends_the_sweep_once_it_has_a_winner(tmp_path):

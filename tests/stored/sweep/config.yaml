@@ -73,7 +73,7 @@ search:
     optimizer.lr:
       loguniform: [0.01, 0.5]
   trials: 2
-  algorithm: optuna
+  algorithm: gp
   scheduler: asha
   reduction: 2
   grace: null
