@@ -1,4 +1,4 @@
-"""Whole-process time until a sweep on part of Penn Treebank reaches a fixed perplexity. It takes about half an hour.
+"""Whole-process time until a sweep on part of Penn Treebank reaches a fixed perplexity. It takes about 20 minutes.
 
 `python -m benchmarks.time_to_target` repeats the random search that fixed the target.
 """
@@ -19,7 +19,7 @@ from benchmarks.processes import lstm_sweep, penn_treebank, sweep_by_hand, sweep
 TARGET = 227.85
 """The second best of 40 whole trials of the plain loop at random values, with seed 100."""
 SEEDS, STEPS, EVALUATIONS, MOST_TRIALS = range(1, 6), 250, 10, 200
-MOST_SECONDS = 150
+MOST_SECONDS = 90
 """A baseline is stopped after this long and charged only that, so its figure may be too kind."""
 SPACE = {
     "optimizer.lr": {"loguniform": [3e-4, 1e-1]},
