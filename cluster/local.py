@@ -54,14 +54,14 @@ def _autoscaler_config(
         "head_start_ray_commands",
     ]
     empty += ["worker_start_ray_commands", "cluster_synced_files", "rsync_exclude", "rsync_filter"]
-    provider = {"type": "fake_multinode", "gcs_address": f"127.0.0.1:{port}", "launch_multiple": True}
+    provider = {"type": "external", "module": "local_nodes.Provider", "gcs_address": f"127.0.0.1:{port}"}
+    switches = ["launch_multiple", "use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"]
     return {key: [] for key in empty} | {
         "cluster_name": "local",
         "max_workers": sum(count for count, _ in node_types.values()),
         "upscaling_speed": 10.0,
         "idle_timeout_minutes": idle_seconds / 60,
-        "provider": provider
-        | dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True),
+        "provider": provider | dict.fromkeys(switches, True),
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
@@ -106,6 +106,8 @@ def local_cluster(
         config.write_text(yaml.safe_dump(_autoscaler_config(port, node_types, idle_seconds)))
         environment = head_environment(folder)
         environment |= {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAYJOBS_STORAGE": storage}
+        paths = [environment.get("PYTHONPATH"), str(Path(__file__).parent)]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         command = [
             RAY,
             "start",

@@ -23,7 +23,6 @@ T = TypeVar("T")
 
 PACKAGE = Path(__file__).parent
 _given: dict[str, type["Task[Any, Any]"]] = {}
-_files: dict[str, ModuleType] = {}
 
 
 def built_in() -> list[str]:
@@ -49,8 +48,6 @@ def _import_file(file: str) -> Any:
     try:
         source = Path(file).read_bytes()
     except OSError as error:
-        if uploads.is_uploaded(file) and file in _files:  # another node of this machine may be unpacking it anew
-            return _files[file]
         raise UserError(f"cannot read the file {file}: {error.strerror}. Its path is relative to the config.") from None
     # Named by content, so it shadows no other module and an edited file is loaded again.
     name = f"rayjobs_task_{hashlib.sha256(file.encode() + source).hexdigest()[:16]}"
@@ -66,8 +63,7 @@ def _import_file(file: str) -> Any:
             if isinstance(error, Exception):
                 raise UserError(_import_fault(file, error)) from error
             raise
-    _files[file] = sys.modules[name]
-    return _files[file]
+    return sys.modules[name]
 
 
 def _import_fault(file: str, error: Exception) -> str:

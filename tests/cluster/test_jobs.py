@@ -77,6 +77,9 @@ def test_a_job_grows_the_cluster_loses_a_node_and_is_unchanged(rehearsal, projec
     )
     out = rehearsal.storage / "runs/elastic"
     found = rehearsal.until(lambda: (now := summary(out)).get("workers") == 2 and now["step"] >= 25 and now, job)
+    # Nodes that shared a folder would each have deleted the driver's copy of the project, to unpack their own.
+    drivers = processes(rehearsal, "runs/elastic")
+    assert {Path(f"/proc/{each.pid}/cwd/train.yaml").exists() for each in drivers} == {True}
     kill_node(rehearsal, found["nodes"][1])
     assert rehearsal.outcome(job) == "SUCCEEDED", rehearsal.log(job)
     log = rehearsal.log(job)
