@@ -3,7 +3,7 @@
 import math
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -26,6 +26,18 @@ class CannotWrite(RunFailed):
 
 def blame_for(error: BaseException) -> Blame:
     return "input" if isinstance(error, UserError) else "storage" if isinstance(error, CannotWrite) else "run"
+
+
+def stuck_at(step: int, before: Sequence[int] | None, restarts: int) -> tuple[int, int]:
+    """Count a loss of workers whose last checkpoint is at `step`. Returns that step and its count, to pass next time.
+
+    Only losses that get no further count against `restarts`, so spot machines may come and go for ever.
+    """
+    times = before[1] + 1 if before and before[0] == step else 1
+    if times > restarts:
+        remedy = "They may be running out of memory; if machines come and go, lower train.save_every"
+        raise RunFailed(f"the workers were lost {times} time(s) after the checkpoint at step {step:,}. {remedy}.")
+    return step, times
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Range(Settings):
 
     @property
     def kind(self) -> str:
-        return next(kind for kind, values in self if values is not None)
+        return next(kind for kind, values in vars(self).items() if values is not None)
 
     @property
     def values(self) -> list[Any]:

@@ -14,8 +14,7 @@ from rayjobs.engine.engine import Engine
 from rayjobs.engine.group import Group
 from rayjobs.engine.products import fast_products
 from rayjobs.engine.recorder import Recorder
-from rayjobs.errors import RunFailed
-from rayjobs.job import Instruction, Job, Report
+from rayjobs.job import Instruction, Job, Report, stuck_at
 
 
 class Worker:
@@ -65,15 +64,8 @@ class Worker:
             recorder.notices.append("a GPU is reserved, but torch sees no CUDA device, so the CPU is training")
         if self.restarted:
             self.restarted, step, summary = False, recorder.good_step or 0, runs.read_summary(job.out)
-            # Only restarts that get no further count against the limit, so spot machines may come and go for ever.
-            before, times = summary.get("stuck") or (step, 0)
-            times = times + 1 if before == step else 1
-            changes |= {"restarts": summary.get("restarts", 0) + 1, "stuck": (step, times)}
-            if times > job.config.resources.restarts:
-                remedy = "They may be running out of memory; if machines come and go, lower train.save_every"
-                raise RunFailed(
-                    f"the workers were lost {times} time(s) after the checkpoint at step {step:,}. {remedy}."
-                )
+            stuck = stuck_at(step, summary.get("stuck"), job.config.resources.restarts)
+            changes |= {"restarts": summary.get("restarts", 0) + 1, "stuck": stuck}
             recorder.notices.append(f"restarted on {self.group.size} worker(s) from step {step:,}")
         runs.update_summary(job.out, changes)
 

@@ -59,7 +59,7 @@ class _Dispatch(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if self.stopping() or not (started := self.ask(self.policy.start_next)):
-            winding_down = self.turns and self.policy.search.scheduler != "pbt"
+            winding_down = self.turns and self.policy.is_winding_down()
             for idle in self._idle_gangs() if winding_down else []:  # let their nodes go
                 self.gangs.remove(idle)
                 self.dismissed.append(idle)

@@ -1,6 +1,5 @@
 """A sweep's decisions: which trial runs next, which goes on, and when to stop. It knows nothing of Ray."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from rayjobs.data.portions import Mapper
 from rayjobs.display import Display, number
 from rayjobs.engine.schedule import Timeline
 from rayjobs.errors import RunFailed, UserError
-from rayjobs.job import Job, Report, blame_for, run_length
+from rayjobs.job import Job, Report, blame_for, run_length, stuck_at
 from rayjobs.preparation import Preparation
 from rayjobs.settings import seconds_of
 from rayjobs.tuning.ledger import Ledger
@@ -27,6 +26,8 @@ FEW_FAILURES, MANY_FAILURES = 4, 10
 class Policy:
     """Every decision follows from the trials' records, which are saved as they change. A paused trial's status is
     `pruned`, which it keeps unless it is promoted."""
+
+    at_rungs = "pruning"
 
     def __init__(
         self,
@@ -62,8 +63,7 @@ class Policy:
         self.winner = next(iter(ranked([trial for trial in self.trials if trial.status == "finished"])), None)
         self.users_error = False
         self._failed: list[Trial] = []
-        self._stuck: Counter[tuple[str, int]] = Counter()
-        """Lost slots, by trial and the checkpoint that it went back to."""
+        self._stuck: dict[str, tuple[int, int]] = {}
         self._written: Trial | None = None
         self.queue = [trial for trial in self.trials if trial.status in ("running", "stopped", "failed")]
         for trial in self.queue:
@@ -122,6 +122,10 @@ class Policy:
         """How many trials are known to need a slot."""
         return 0 if self.reached_target() else len(self.queue) + self.unstarted() + len(list(self._promotable()))
 
+    def is_winding_down(self) -> bool:
+        """Asked when there is nothing to start: whether the idle slots are then likely to stay idle."""
+        return True
+
     def start_next(self) -> tuple[Trial, Job, list[int]] | None:
         """The next trial, its job and the rungs ahead of it; or None, if there is nothing to start for now."""
         while not (self.reached_target() or self.hopeless()) and (trial := self._next_trial()):
@@ -141,7 +145,7 @@ class Policy:
         return None
 
     def _rungs_for(self, config: Config, timeline: Timeline) -> list[int]:
-        if self.search.scheduler == "pbt" or (config.schedule, timeline) == (self.config.schedule, self.timeline):
+        if (config.schedule, timeline) == (self.config.schedule, self.timeline):
             return self.rungs
         shares = spent(self.config.schedule, self.timeline, self.rungs)
         return matching_rungs(self.search, shares, config.schedule, timeline)
@@ -193,10 +197,11 @@ class Policy:
     def lost(self, trial: Trial) -> None:
         """Its slot is gone, so it goes back to the front of the queue."""
         trial.losses += 1
-        self._stuck[place := (trial.id, max(checkpoints.published(trial.folder(self.out)), default=0))] += 1
-        if (times := self._stuck[place]) > self.config.resources.restarts:
-            error = f"its worker was lost {times} times with no new checkpoint; it may be running out of memory."
-            self.hear(trial, Report("failed", error=error))
+        step = max(checkpoints.published(trial.folder(self.out)), default=0)
+        try:
+            self._stuck[trial.id] = stuck_at(step, self._stuck.get(trial.id), self.config.resources.restarts)
+        except RunFailed as error:
+            self.hear(trial, Report("failed", error=str(error)))
             return
         self.display.say(f"trial {trial.id} lost its worker, and resumes from its last checkpoint")
         trial.status = "stopped"

@@ -6,9 +6,10 @@ Each generation is worked out from the trials' records alone, so a kill at any m
 from typing import Any
 
 from rayjobs import checkpoints, forking, locating
-from rayjobs.config.schema import is_changeable
+from rayjobs.config.schema import Config, is_changeable
 from rayjobs.config.search import Range
 from rayjobs.data.randomness import uniform
+from rayjobs.engine.schedule import Timeline
 from rayjobs.job import Report
 from rayjobs.tuning.policy import Policy
 from rayjobs.tuning.proposals import draw, place_of
@@ -30,8 +31,16 @@ def perturbed(values: Range, value: Any, *key: int | str) -> Any:
 
 
 class Population(Policy):
+    at_rungs = "meeting"
+
     def remaining(self) -> int:
         return sum(trial.status == "stopped" for trial in self.trials) + self.unstarted()
+
+    def is_winding_down(self) -> bool:
+        return False  # those that wait at a meeting all go on after it
+
+    def _rungs_for(self, config: Config, timeline: Timeline) -> list[int]:
+        return self.rungs
 
     def _next_trial(self) -> Trial | None:
         if self.unstarted():

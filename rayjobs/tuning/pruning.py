@@ -5,7 +5,7 @@ A trial pauses at a rung unless it is among the best to have reached it. As wors
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -56,18 +56,21 @@ def matching_rungs(search: Search, shares: np.ndarray, schedule: Schedule, timel
 
 @dataclass(frozen=True)
 class Ladder:
-    """Where a sweep's trials stand. Levels count the rungs from 0."""
+    """Where a sweep's trials stand at one moment. Levels count the rungs from 0."""
 
     trials: Sequence[Trial]
     reduction: int
     closing: bool
     """No new trial will come, so shares are rounded up, and some trial is sure to reach the end."""
+    _standings: dict[int, list[Trial]] = field(default_factory=dict)
 
     def standing(self, level: int) -> list[Trial]:
         """The trials that have reached a rung, best first. One that diverged or failed later sets no standard."""
-        there = [each for each in self.trials if len(each.rungs) > level and each.status not in ("diverged", "failed")]
-        scored = [(cost, trial) for trial in there if (cost := trial.rungs[level][1]) is not None]
-        return [trial for _, trial in sorted(scored, key=lambda each: each[0])]
+        if level not in self._standings:
+            there = [each for each in self.trials if len(each.rungs) > level and each.rungs[level][1] is not None]
+            there = [each for each in there if each.status not in ("diverged", "failed")]
+            self._standings[level] = sorted(there, key=lambda each: each.rungs[level][1] or 0.0)
+        return self._standings[level]
 
     def places(self, arrivals: int) -> int:
         return math.ceil(arrivals / self.reduction) if self.closing else arrivals // self.reduction

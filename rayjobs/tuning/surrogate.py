@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 KERNELS, KEPT_KERNELS = 24, 3
 SCATTERED, NEARBY = 600, 150
@@ -33,14 +34,21 @@ def _scores(costs: np.ndarray) -> np.ndarray:
     return np.array([NormalDist().inv_cdf(rank / len(costs)) for rank in ranks])
 
 
-def _matern(some: np.ndarray, others: np.ndarray, listed: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _matern(some: np.ndarray, others: np.ndarray, counts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """[kernels, some, others]. Listed values have no order, so all are equally far apart."""
-    gaps = some[:, None] - others
-    squares = np.where(listed, (np.abs(gaps) > 1e-9) / 4, gaps**2)
-    distances = np.sqrt(5 * squares @ lengths.T**-2.0).transpose(2, 0, 1)
-    return VARIANCE * (1 + distances + distances**2 / 3) * np.exp(-distances)
+    listed, weights = counts > 0, 5 * lengths**-2.0
+    ours, theirs = (each[:, ~listed] * np.sqrt(weights[:, None, ~listed]) for each in (some, others))
+    squares = -2 * ours @ theirs.mT
+    squares += (ours**2).sum(2)[:, :, None]
+    squares += (theirs**2).sum(2)[:, None]
+    for key in np.flatnonzero(listed):
+        squares += weights[:, key, None, None] / 4 * (np.abs(some[:, key, None] - others[:, key]) > 1e-9)
+    distances = np.sqrt(squares.clip(0, out=squares))
+    return VARIANCE * (1 + distances + squares / 3) * np.exp(-distances)
 
 
+# More threads would take cores from the trials, and make a proposal depend on the machine.
+@ThreadpoolController().wrap(limits=1, user_api="blas")
 def most_promising(
     places: np.ndarray, curves: np.ndarray, pending: np.ndarray, choices: Sequence[int], rng: np.random.Generator
 ) -> np.ndarray:
@@ -55,7 +63,7 @@ def most_promising(
     doubt = 1 + 2 * np.isnan(curves).sum(1)
     lengths = rng.lognormal(np.log(LENGTH), 0.7, (KERNELS, keys))
     noise = rng.lognormal(np.log(NOISE), 0.7, (KERNELS, 1, 1)) * np.diag(doubt)
-    covariances = _matern(places, places, counts > 0, lengths) + noise
+    covariances = _matern(places, places, counts, lengths) + noise
     inverses = np.linalg.inv(covariances)
     fits = -(inverses @ scores @ scores + np.linalg.slogdet(covariances)[1]) / 2
     kept = np.argsort(-fits)[:KEPT_KERNELS]
@@ -64,7 +72,7 @@ def most_promising(
     nearby = [best + rng.normal(0, spread, (NEARBY, keys)) for spread in (0.05, 0.15)]
     tried = np.concatenate([rng.random((SCATTERED, keys)), *nearby]).clip(0, 1 - 1e-9)
     tried = np.where(counts > 0, (np.floor(tried * counts) + 0.5) / counts.clip(1), tried)
-    links = _matern(tried, places, counts > 0, lengths[kept])
+    links = _matern(tried, places, counts, lengths[kept])
     weights = links @ inverses[kept]
     spreads = np.sqrt((VARIANCE - (weights * links).sum(2)).clip(0))
     return tried[(np.exp(fits[kept] - fits.max()) @ (weights @ scores - CURIOSITY * spreads)).argmin()]

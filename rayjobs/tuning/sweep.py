@@ -70,8 +70,7 @@ def _run(policy: "Policy", cluster: Cluster, stop: StopRequest) -> None:
 
     room = cluster.capacity().workers_at_most(resources) // resources.worker_range[0]
     slots = max(min(room, policy.search.concurrency or room, policy.remaining()), 1)
-    verb = "meeting" if policy.search.scheduler == "pbt" else "pruning"
-    rungs = f"{verb} at step {', '.join(map(str, policy.rungs[:10]))}" if policy.rungs else "no pruning"
+    rungs = f"{policy.at_rungs} at step {', '.join(map(str, policy.rungs[:10]))}" if policy.rungs else "no pruning"
     trials = f"{policy.remaining()} {'more ' if policy.trials else ''}trials of {policy.config.train.steps:,} steps"
     policy.display.say(f"sweeping in {short(policy.out)}: {trials}, {slots} at a time, {rungs}")
     policy.summarise("running")

@@ -77,7 +77,7 @@ def ranked(trials: list[Trial]) -> list[Trial]:
     """Finished trials by score, then the rest by how far they got."""
 
     def rank(trial: Trial) -> tuple[bool, bool, int, float]:
-        finished = trial.status == "finished"
-        return trial.cost is None, not finished, 0 if finished else -trial.step, trial.cost or 0.0
+        finished, cost = trial.status == "finished", trial.cost
+        return cost is None, not finished, 0 if finished else -trial.step, cost or 0.0
 
     return sorted(trials, key=rank)

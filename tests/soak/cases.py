@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rayjobs.starting import IN_DRIVER_BYTES
-from tests.support import numbered, toy_config, write_lines
+from tests.support import numbered, rich_config, write_lines
 
 TASK = f"{Path(__file__).with_name('task.py')}:Beating"
 KILLS = ("driver", "starting driver", "worker", "node")
@@ -23,18 +23,9 @@ class Case:
     """One-CPU nodes of a cluster to run on, in place of the embedded Ray."""
 
     def config(self, folder):
-        """Dropout, mixing, a curriculum, EMA, a schedule, buffers and accumulation are all on."""
-        config = toy_config(
-            folder,
-            {"a": 50, "b": 13},
-            batch={"size": 10, "lanes": 2},
-            curriculum={"scale": {"shape": "triangle", "amplitude": 2, "low": 0.5, "period": 7}},
-            optimizer={"type": "adamw", "lr": 0.05, "clip": 1},
-            schedule={"type": "cosine", "warmup": 5},
-            train={"steps": 150, "ema": 0.9, "eval_every": 10, "save_every": 3, "log_every": 2},
-            resources={"restarts": 50},
-        )
-        config["task"] = {"type": TASK, "dropout": 0.3, "batch_norm": True, "pace": 0.001 if self.in_process else 0.005}
+        config = rich_config(folder, steps=150, eval_every=10, save_every=3, log_every=2)
+        config["task"] |= {"type": TASK, "pace": 0.001 if self.in_process else 0.005}
+        config["resources"]["restarts"] = 50
         if self.command == "prepare":  # large enough for Ray Data
             write_lines(folder / "a.txt", [line.ljust(2000) for line in numbered(2 * IN_DRIVER_BYTES // 2000)])
         return config

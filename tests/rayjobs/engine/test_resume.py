@@ -24,6 +24,7 @@ from tests.support import (
     exit_code,
     history,
     numbered,
+    rich_config,
     start_training,
     toy_config,
     trace,
@@ -31,21 +32,6 @@ from tests.support import (
     weights,
     write_lines,
 )
-
-
-def rich_config(folder, **train_settings):
-    """Dropout, mixing, a curriculum, EMA, a schedule, buffers and accumulation, all at once."""
-    config = toy_config(
-        folder,
-        {"a": 50, "b": 13},
-        batch={"size": 10, "lanes": 2},
-        curriculum={"scale": {"shape": "triangle", "amplitude": 2, "low": 0.5, "period": 7}},
-        optimizer={"type": "adamw", "lr": 0.05, "clip": 1},
-        schedule={"type": "cosine", "warmup": 5},
-        train={"steps": 30, "ema": 0.9, "eval_every": 8, "save_every": 5, "log_every": 3} | train_settings,
-    )
-    config["task"] |= {"dropout": 0.3, "batch_norm": True}
-    return config
 
 
 def signalled(config, folder, signals):

@@ -206,7 +206,7 @@ def test_only_losses_with_no_new_checkpoint_count_against_a_trial(tmp_path):
             trial, job, _ = policy.start_next()
             worker.run(packed(job), Instruction(step))
             policy.lost(trial)
-    assert (trial.status, trial.losses, "lost 2 times" in trial.error) == ("failed", 4, True)
+    assert (trial.status, trial.losses, "lost 2 time(s)" in trial.error) == ("failed", 4, True)
 
 
 def test_a_trial_in_another_phase_is_not_compared(tmp_path):
