@@ -87,12 +87,12 @@ class Replay:
 
     def _promoted(self, last: Trial | None) -> Trial | None:
         if self.rule.scheduler in ("stop", "none"):
-            ladder = Ladder(self.trials, self.rule.reduction, closing=True)
+            ladder = Ladder(self.trials, self.rule.reduction, closing=lambda: True)
             return last if last and last.status == "pruned" and ladder.goes_on(last) else None
         there = [each for each in self.trials if len(each.rungs) > self.top]
         orders = {tuple(np.argsort([each.rungs[at][1] for each in there])) for at in (self.top - 1, self.top)}
         self.top = min(self.top + (len(orders) > 1 or not self.left), len(self.rungs) - 1)
-        return next(Ladder(self.trials, self.rule.reduction, closing=not self.left).promotable(self.top), None)
+        return next(Ladder(self.trials, self.rule.reduction, closing=lambda: not self.left).promotable(self.top), None)
 
     def cost(self) -> float:
         trial = None

@@ -68,6 +68,7 @@ class Policy:
         self.queue = [trial for trial in self.trials if trial.status in ("running", "stopped", "failed")]
         for trial in self.queue:
             trial.status, trial.ended, trial.losses = "stopped", None, 0
+        self.ladder = Ladder(self.trials, search.reduction, closing=lambda: not self.unstarted())
 
     def _prepare(self, preparation: Preparation) -> starting.Prepared:
         """Trials that agree on their encoding share one set of records, fixed for the whole sweep."""
@@ -112,11 +113,8 @@ class Policy:
             return 0
         return max(self.proposals.total - len(self.trials), 0)
 
-    def _ladder(self) -> Ladder:
-        return Ladder(self.trials, self.search.reduction, closing=not self.unstarted())
-
     def _promotable(self) -> Iterator[Trial]:
-        return self._ladder().promotable(0 if self.winner and self._out_of_time() else len(self.rungs))
+        return self.ladder.promotable(0 if self.winner and self._out_of_time() else len(self.rungs))
 
     def remaining(self) -> int:
         """How many trials are known to need a slot."""
@@ -187,10 +185,11 @@ class Policy:
         # Patience or a searched share may have put it in another phase than the rest, with another metric.
         comparable = report.phase == self.timeline.phase_at(self.rungs[len(trial.rungs)])
         trial.rungs.append((rung, cost := trial.cost if comparable else None))
-        if cost is None or (ladder := self._ladder()).goes_on(trial):
+        self.ladder.arrive(trial, level := len(trial.rungs) - 1)
+        if cost is None or self.ladder.goes_on(trial):
             return trial.save(self.out)
         self._end(trial, "pruned", "paused")
-        for each in ladder.far_behind(len(trial.rungs) - 1):
+        for each in self.ladder.far_behind(level):
             if each.has_checkpoint:
                 self._discard(each)
 
@@ -212,6 +211,8 @@ class Policy:
         runs.update_summary(trial.folder(self.out), {"status": status, "error": trial.error})
         trial.save(self.out)
         self.callbacks.end(trial.folder(self.out))
+        if status in ("diverged", "failed"):
+            self.ladder.withdraw(trial)
         if status == "finished":
             self.winner = min(filter(None, (self.winner, trial)), key=lambda each: (each.cost, int(each.id)))
         elif status == "diverged":

@@ -4,8 +4,10 @@ A trial pauses at a rung unless it is among the best to have reached it. As wors
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -54,33 +56,38 @@ def matching_rungs(search: Search, shares: np.ndarray, schedule: Schedule, timel
     return [allowed[np.abs(own - math.log(share + 1e-12)).argmin()] for share in shares if allowed]
 
 
-@dataclass(frozen=True)
+def _place(level: int, trial: Trial) -> tuple[float, int]:
+    return trial.rungs[level][1] or 0.0, int(trial.id)
+
+
 class Ladder:
-    """Where a sweep's trials stand at one moment. Levels count the rungs from 0."""
+    """Where a sweep's trials stand. Levels count the rungs from 0."""
 
-    trials: Sequence[Trial]
-    reduction: int
-    closing: bool
-    """No new trial will come, so shares are rounded up, and some trial is sure to reach the end."""
-    _standings: dict[int, list[Trial]] = field(default_factory=dict)
+    def __init__(self, trials: Sequence[Trial], reduction: int, closing: Callable[[], bool]) -> None:
+        """Once `closing`, no new trial will come, so shares are rounded up and some trial is sure to reach the end."""
+        self.reduction, self.closing = reduction, closing
+        self.standings = defaultdict[int, list[Trial]](list)
+        """The trials that have reached each rung, best first. Kept in order, so that a large sweep is no slower."""
+        for trial in trials:
+            for level in range(len(trial.rungs)) if trial.status not in ("diverged", "failed") else ():
+                self.arrive(trial, level)
 
-    def standing(self, level: int) -> list[Trial]:
-        """The trials that have reached a rung, best first. One that diverged or failed later sets no standard."""
-        if level not in self._standings:
-            there = [each for each in self.trials if len(each.rungs) > level and each.rungs[level][1] is not None]
-            there = [each for each in there if each.status not in ("diverged", "failed")]
-            self._standings[level] = sorted(there, key=lambda each: each.rungs[level][1] or 0.0)
-        return self._standings[level]
+    def arrive(self, trial: Trial, level: int) -> None:
+        if trial.rungs[level][1] is not None:
+            insort(self.standings[level], trial, key=partial(_place, level))
 
-    def places(self, arrivals: int) -> int:
-        return math.ceil(arrivals / self.reduction) if self.closing else arrivals // self.reduction
+    def withdraw(self, trial: Trial) -> None:
+        """One that diverged or failed sets no standard."""
+        for there in self.standings.values():
+            there[:] = [each for each in there if each is not trial]
 
     def leaders(self, level: int) -> list[Trial]:
-        there = self.standing(level)
-        return there[: self.places(len(there))]
+        there = self.standings[level]
+        return there[: (math.ceil if self.closing() else math.floor)(len(there) / self.reduction)]
 
     def goes_on(self, trial: Trial) -> bool:
-        return any(each is trial for each in self.leaders(len(trial.rungs) - 1))
+        leaders = self.leaders(level := len(trial.rungs) - 1)
+        return bool(leaders) and _place(level, trial) <= _place(level, leaders[-1])
 
     def promotable(self, levels: int) -> Iterator[Trial]:
         """The paused trials among the rungs' leaders, best first from the highest rung down."""
@@ -88,7 +95,7 @@ class Ladder:
 
     def far_behind(self, level: int) -> list[Trial]:
         """The paused trials that are unlikely to be promoted: a rung's cut wanders by the root of its arrivals."""
-        there = self.standing(level)
+        there = self.standings[level]
         return _paused(there, level)[math.isqrt(len(there)) :]
 
 

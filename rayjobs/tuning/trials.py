@@ -41,7 +41,7 @@ class Trial:
 
     @property
     def cost(self) -> float | None:
-        return None if self.value is None else self.as_cost(self.value)
+        return None if (value := self.value) is None else self.as_cost(value)
 
     @property
     def has_checkpoint(self) -> bool:
