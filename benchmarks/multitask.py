@@ -97,6 +97,7 @@ def training(engine: Engine) -> list[Row]:
         convert=lambda batch: to_device(padded(batch), device),
         size=lambda batch: len(batch["tokens"].ids),
         steps=STEPS,
+        rounds=21,  # its batches vary the most
     )
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rayjobs.models.layers.attention import CrossAttention, Past, SelfAttention
 from rayjobs.models.layers.dropout import Dropout, add_dropped
-from rayjobs.models.layers.layout import Layout
+from rayjobs.models.layers.layout import Layout, rounded
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": partial(nn.ReLU, inplace=True),
@@ -49,6 +49,14 @@ class Memory(NamedTuple):
     layout: Layout
     readers: Layout | None = None
     """For uneven sharing: `Layout.of` the number of target tokens, over all its rows, that read each memory row."""
+
+
+def _in_round_numbers(x: Tensor, *layouts: Layout | None) -> tuple[Any, ...]:
+    """Ragged tokens and their layouts, filled up so that shapes recur from batch to batch. Whole rows already do."""
+    if not x.is_cpu or torch.compiler.is_compiling() or any(each and each.mask is None for each in layouts):
+        return x, *layouts
+    count = rounded(len(x)) - len(x)
+    return nn.functional.pad(x, (0, 0, 0, count)), *(each and each.with_spares(count) for each in layouts)
 
 
 class Block(nn.Module):
@@ -103,11 +111,13 @@ class _Stack(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, memory: Memory | None = None, only: Tensor | None = None) -> Tensor:
         """With `only`, the outputs of just those tokens, which spares the last feed-forward layer the others."""
-        recompute = self.shape.checkpoint and torch.is_grad_enabled()
+        recompute, wanted = self.shape.checkpoint and torch.is_grad_enabled(), len(x if only is None else only)
+        x, layout, readers = _in_round_numbers(x, layout, memory and memory.readers)
+        memory = memory and Memory._make((*_in_round_numbers(memory.states, memory.layout), readers))
         for block in self.blocks:
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
             x = run(x, layout, memory, only=only if block is self.blocks[-1] else None)
-        return self.norm(x)
+        return self.norm(x[:wanted])
 
 
 class Encoder(_Stack):

@@ -6,6 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+SIZES_PER_DOUBLING = 16
+
+
+def rounded(size: int) -> int:
+    """Up to the next of a few sizes. A CPU compiles a kernel for each new shape, which takes as long as its product."""
+    step = max(2 ** size.bit_length() // (2 * SIZES_PER_DOUBLING), 1)
+    return -(-size // step) * step
 
 
 class Layout(NamedTuple):
@@ -42,6 +51,14 @@ class Layout(NamedTuple):
     def full(cls, rows: int, length: int, device: torch.device | None = None) -> "Layout":
         """Rows of one length."""
         return cls(rows, length, torch.arange(length, device=device).repeat(rows), None, None)
+
+    def with_spares(self, count: int) -> "Layout":
+        """With that many more tokens after the real ones. They lie in the padding, so no real token attends to them."""
+        assert self.mask is not None and self.places is not None
+        length = rounded(max(self.length, -(-(len(self.places) + count) // self.rows)))
+        mask = functional.pad(self.mask, (0, length - self.length))
+        places = torch.cat([mask.flatten().nonzero()[:, 0], (~mask).flatten().nonzero()[:count, 0]])
+        return Layout(self.rows, length, places % length, places, mask)
 
     def firsts(self) -> Tensor:
         """Which token begins each row, [rows]."""

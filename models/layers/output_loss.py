@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rayjobs.models.layers.layout import rounded
+
 CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}
 MOST_ODDS = 1e25
 
@@ -100,13 +102,16 @@ def _in_one_pass(
     tokens, width = hidden.shape
     inputs, table = _widened(hidden, weight, bias, aim.targets)
     scale = hidden.new_ones(tokens, 1) if scale is None else scale[:, None].to(hidden.dtype)
-    sums, d_table = torch.empty_like(inputs), torch.empty_like(table)
-    for rows, odds in _odds(inputs, table):
+    filled = functional.pad(inputs, (0, 0, 0, rounded(tokens) - tokens))  # rows of zeros add nothing to `d_table`
+    scaled, sums, d_table = torch.zeros_like(filled), torch.empty_like(filled), torch.empty_like(table)
+    torch.mul(inputs, scale, out=scaled[:tokens])
+    for rows, odds in _odds(filled, table):
         torch.mm(odds, table, out=sums[rows])
-        d_table.addmm_(odds.T, inputs[rows] * (scale[rows] / sums[rows, -1:]), beta=1 if rows.start else 0)
+        d_table.addmm_(odds.T, scaled[rows] / sums[rows, -1:], beta=1 if rows.start else 0)
+    scaled, sums = scaled[:tokens], sums[:tokens]
     if not sums[:, -1].max() < MOST_ODDS:
         return None
-    losses, aimed, scaled = sums[:, -1].log(), table.index_select(0, aim.targets), inputs * scale
+    losses, aimed = sums[:, -1].log(), table.index_select(0, aim.targets)
     d_table.index_add_(0, aim.targets, scaled * -aim.peak)
     if aim.spread:  # its terms are linear in the logits, so they need only the sum of the words' rows
         aimed = aimed * aim.peak + (table.sum(0) - table[aim.pad]) * aim.spread

@@ -1,18 +1,17 @@
 """Float32 matrix products at full speed on AMD's AVX-512 processors, where torch's MKL uses half the vector width."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-ATTENTION_KERNELS = (
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_flash_attention_for_cpu_backward",
-)
 LONG_ATTENTION = 256
+LARGE_PRODUCT = 1 << 23
+"""In multiplications."""
 
 
 @contextmanager
@@ -36,10 +35,25 @@ def _pays() -> bool:
         return torch.equal(needs_24_bits @ torch.eye(256, dtype=torch.float32), needs_24_bits)
 
 
-def _attention(kernel: Any, dispatch: Any, *arguments: Any, **options: Any) -> Any:
+def _has_long_rows(*arguments: Any) -> bool:
     """Short rows make thousands of tiny products, and oneDNN takes 10 µs to set each one up."""
-    shortest = min(each.shape[-2] for each in arguments[:3])  # of the queries and the keys
-    with _precision("medium" if shortest >= LONG_ATTENTION else "highest"):
+    return min(each.shape[-2] for each in arguments[:3]) >= LONG_ATTENTION  # of the queries and the keys
+
+
+def _is_large(*arguments: Tensor) -> bool:
+    """oneDNN also takes 250 µs to compile for each new shape, which a small product does not win back."""
+    left, right = arguments[-2:]
+    return left.numel() * right.shape[-1] >= LARGE_PRODUCT
+
+
+_ONLY_IF: dict[str, Callable[..., bool]] = {
+    "_scaled_dot_product_flash_attention_for_cpu": _has_long_rows,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _has_long_rows,
+} | dict.fromkeys(["mm", "mm.out", "addmm", "addmm_", "bmm"], _is_large)
+
+
+def _choosing(kernel: Any, pays: Callable[..., bool], dispatch: Any, *arguments: Any, **options: Any) -> Any:
+    with nullcontext() if pays(*arguments) else _precision("highest"):
         return kernel.call_boxed(dispatch, *arguments, **options)
 
 
@@ -52,7 +66,7 @@ def fast_products(device: torch.device) -> Iterator[None]:
         return
     with torch.library._scoped_library("aten", "IMPL") as library, _precision("medium"):
         with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
-            for name in ATTENTION_KERNELS:
+            for name, pays in _ONLY_IF.items():
                 kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
-                library.impl(name, partial(_attention, kernel), "CPU", with_keyset=True)
+                library.impl(name, partial(_choosing, kernel, pays), "CPU", with_keyset=True)
         yield

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from rayjobs.models.layers.blocks import Decoder, Encoder, Memory, Shape
 from rayjobs.models.layers.dropout import add_dropped, dropout
-from rayjobs.models.layers.layout import Layout
+from rayjobs.models.layers.layout import Layout, rounded
 from rayjobs.models.layers.positions import sinusoids
 
 SHAPE = Shape(width=16, heads=2, layers=2, feed_forward=24)
@@ -75,6 +75,34 @@ def test_decoder_equals_torchs_given_copies_of_the_memory(shape, owners):
     readers = Layout.of(owners.bincount(lengths).long()) if uneven else None
     actual = decoder(layout.pack(x), layout, Memory(sources.pack(states), sources, readers))
     assert_close(actual, decoder.norm(expected)[layout.mask])
+
+
+def test_rounding_leaves_few_sizes_and_adds_under_a_sixteenth():
+    assert len({rounded(size) for size in range(1025, 2049)}) == 16
+    assert all(size <= rounded(size) < size * 17 / 16 for size in range(1, 5000))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("owners", [[0, 1, 2, 3], [0, 0, 1, 1], [0, 1, 1, 1]])
+@pytest.mark.parametrize("lengths", [[67, 2, 30, 34], [33, 32, 32, 32], [65, 65, 65, 64]], ids=str)
+def test_spare_tokens_change_no_output_or_gradient(shape, owners, lengths):
+    """Each row alone has no padding, and so no spares. The last lengths leave too little padding to hold them."""
+    encoder, decoder = scrambled(Encoder(shape)).double(), scrambled(Decoder(shape, 16)).double()
+    owners, held = torch.tensor(owners), lengths[::-1][: max(owners) + 1]
+    x, sources = (torch.randn(sum(each), 16, dtype=torch.float64, requires_grad=True) for each in (lengths, held))
+    assert rounded(len(x)) > len(x)
+
+    def through(x, layout, sources, source_layout, readers=None):
+        return decoder(x, layout, Memory(encoder(sources, source_layout), source_layout, readers))
+
+    uneven = len(owners.bincount().unique()) > 1
+    readers = Layout.of(owners.bincount(torch.tensor(lengths)).long()) if uneven else None
+    actual = through(x, Layout.of(lengths), sources, Layout.of(held), readers)
+    rows = zip(x.split(lengths), (sources.split(held)[owner] for owner in owners), strict=True)
+    expected = torch.cat([through(row, Layout.of([len(row)]), own, Layout.of([len(own)])) for row, own in rows])
+    assert_close(actual, expected)
+    inputs = [x, sources, *encoder.parameters(), *decoder.parameters()]
+    assert_close(*(torch.autograd.grad(each.sin().sum(), inputs) for each in (actual, expected)))
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ def test_fast_products_keep_float32_precision_and_end_with_their_block(length):
     weight = torch.randn(32, 32) / 6
 
     def gradient(x, weight):
-        projected = x @ weight
+        projected = x @ x.mT @ x @ weight / length
         return torch.autograd.grad(scaled_dot_product_attention(projected, x, x).square().sum(), x)[0]
 
     with products.fast_products(CPU):
