@@ -1,4 +1,5 @@
-"""Every command on every starter project, as whole processes, and the time to `train`'s first step."""
+"""Every command on every starter project, as it comes and enlarged, as whole processes; and the time to
+`train`'s first step."""
 
 import json
 import statistics
@@ -6,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.enlarging import enlarge
 from benchmarks.harness import Row, starter
 from benchmarks.processes import run, watch
 from rayjobs import workloads
@@ -27,24 +29,30 @@ def _first_step() -> tuple[float, float]:
         return ours, _until_written(project / "begun", "benchmarks.plain_sweeps", "empty", project / "plain.json")
 
 
+def _each_command(name: str, project: Path, *settings: str) -> Iterator[Row]:
+    config, out = project / "train.yaml", project / "run"
+    for command in (
+        ("check", config),
+        ("prepare", config),
+        ("train", config, *settings, "--out", out),
+        ("tune", project / "sweep.yaml", *settings, "search.trials=4", "--out", project / "sweep"),
+        ("eval", out),
+        ("predict", out, next(project.glob("predict.*"))),
+        ("export", out, project / "export"),
+        ("status", out),
+        ("report", out),
+    ):
+        yield Row(f"{name}: {command[0]}", "s", run("rayjobs", *command)[0])
+
+
 def rows() -> Iterator[Row]:
     yield Row("--help", "s", statistics.median(run("rayjobs", "--help")[0] for _ in range(5)))
     ours, theirs = map(statistics.median, zip(*(_first_step() for _ in range(3)), strict=True))
     yield Row("the first step of train", "s", ours, theirs, "an empty stock TorchTrainer")
     for workload in workloads.built_in():
         with tempfile.TemporaryDirectory() as name:
-            project = Path(name, "project")
-            config, out = project / "train.yaml", project / "run"
-            yield Row(f"{workload}: init", "s", run("rayjobs", "init", workload, project)[0])
-            for command in (
-                ("check", config),
-                ("prepare", config),
-                ("train", config, "--out", out),
-                ("tune", project / "sweep.yaml", "search.trials=4", "--out", project / "sweep"),
-                ("eval", out),
-                ("predict", out, next(project.glob("predict.*"))),
-                ("export", out, project / "export"),
-                ("status", out),
-                ("report", out),
-            ):
-                yield Row(f"{workload}: {command[0]}", "s", run("rayjobs", *command)[0])
+            yield Row(f"{workload}: init", "s", run("rayjobs", "init", workload, project := Path(name, "project"))[0])
+            yield from _each_command(workload, project)
+        with starter(workload) as project:
+            enlarge(project)
+            yield from _each_command(f"{workload}, large", project)

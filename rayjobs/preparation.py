@@ -102,7 +102,7 @@ class Preparation:
     def raw_bytes(self, split: Split) -> int:
         """The size of a split's files. Asking also finds any path that matches nothing."""
         readers = [self.reader(name, split) for name in self.config.sources]
-        return sum(piece.size for reader in readers if reader for piece in reader.pieces())
+        return sum(reader.size() for reader in readers if reader)
 
     def fit(self, parent: dict[str, Any] | None = None) -> dict[str, Any]:
         """The task's state, fitted on the training records and merged with that of the run it starts from."""

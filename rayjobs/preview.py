@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,9 @@ from rayjobs import starting
 from rayjobs.config.loading import with_values
 from rayjobs.config.schema import Config
 from rayjobs.config.stages import Stages
-from rayjobs.data.blocks import Notes
+from rayjobs.data.blocks import Notes, good_rows
 from rayjobs.data.curves import Curve
 from rayjobs.data.planner import Planner
-from rayjobs.data.portions import portions
 from rayjobs.data.records import Records
 from rayjobs.data.store import Store, in_file_order, load_whole
 from rayjobs.display import number, table
@@ -71,9 +71,9 @@ def _samples(preparation: Preparation, name: str, store: Store) -> dict[str, Any
     """The first records as they were read, and as they were encoded."""
     if not (reader := preparation.reader(name, "train")) or not store.shards:
         return {"parsed": [], "encoded": []}
-    source = preparation.config.sources[name].model_copy(update={"limit": SHOWN_RECORDS, "holdout": None})
-    parts = portions(reader, source, training_files=True, mapper=map)
-    rows = [row for part in parts for block in part.blocks(source, "train", Notes()) for row in block.rows]
+    source = preparation.config.sources[name]
+    read = (row for piece in reader.pieces() for _, row in good_rows(reader.read(piece), piece, source, Notes()))
+    rows = list(islice(read, min(source.limit or SHOWN_RECORDS, SHOWN_RECORDS)))
     records: Records = (
         load_whole(store) if store.bytes <= WHOLE_BYTES else in_file_order([(store.block(0), store.block(0).read())])
     )[0]

@@ -54,6 +54,10 @@ class Reader(ABC):
         """The parts that can be read apart from each other, in order. By default, whole files."""
         return [Piece(file, storage.info(file).size) for file in self.files]
 
+    def size(self) -> int:
+        """Roughly the bytes to read. Every command asks, so override it where `pieces` has to read the files."""
+        return sum(piece.size for piece in self.pieces())
+
     @abstractmethod
     def read(self, piece: Piece) -> Iterator[Item]:
         """The records of one piece. A fault that spoils the whole file raises `UserError`."""

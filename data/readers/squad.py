@@ -110,7 +110,9 @@ def _question(entry: Row, context: Any) -> Row | Malformed:
             row |= {"answers": [text for text in texts if text.strip()], "span": next(filter(None, spans), None)}
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             return Malformed(f"{subject} needs a 'text' and a whole number 'answer_start' for each of its answers")
-    return row if is_unicode(row) else Malformed(f"{subject} has a \\u escape that is half of a character")
+    texts = [row["id"] or "", row["question"], context, *row.get("answers", ())]
+    whole = all(text.isascii() for text in texts) or is_unicode(texts)
+    return row if whole else Malformed(f"{subject} has a \\u escape that is half of a character")
 
 
 def _answers(entry: Row) -> tuple[list[str], list[tuple[Any, ...]]]:

@@ -105,7 +105,11 @@ class Table(Reader):
                 if names != list(item):
                     names = list(item)
                     found = self._match(names)
-                yield number, self._pick(item, found)
+                    all_text = self.formats[piece.file] in ("tsv", "csv")  # and its header was checked
+                if all_text and not self.rest:
+                    yield number, {field: item[name] for field, name in found.items()}
+                else:
+                    yield number, self._pick(item, found)
             else:
                 yield number, item
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,7 @@ class Recording:
     @classmethod
     def of_table(cls, file: str, items: Iterable[Item], source: Source, channels: int) -> "Recording":
         names = CHANNELS[:channels]
+        cells = itemgetter(*names)
         values, times, lines = array("d"), array("d"), array("q")
         stretches: dict[int, tuple[str, str]] = {}
         faults: list[Item] = []
@@ -87,7 +89,10 @@ class Recording:
                     faults += [(earlier, Malformed("it has no time, though later samples do")) for earlier in lines]
                     del values[:], times[:], lines[:]
                     stretches, tags, timed = {}, None, True
-                readings = [_number(item[name]) for name in names]
+                try:
+                    readings = list(map(float, cells(item)))
+                except (TypeError, ValueError, OverflowError):
+                    readings = list(map(_number, cells(item)))
                 seconds = _seconds(time, source.time_unit) if timed else 0.0
                 if math.isfinite(sum(readings) + seconds):
                     if (found := (name_of(item.get("label")), name_of(item.get("subject")).casefold())) != tags:

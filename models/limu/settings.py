@@ -1,6 +1,7 @@
 """The settings of the `limu` task and of its sources."""
 
 import unicodedata
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -153,7 +154,12 @@ class Source(TableSource):
 
 def name_of(value: Any) -> str:
     """A label or subject as text, so that 3, 3.0 and " 3" are one. A blank or NaN gives ""."""
-    text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip()
+    return "" if value is None else _name(str(value))
+
+
+@lru_cache(1024)  # every sample repeats its own
+def _name(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).strip()
     whole, _, fraction = text.replace(",", ".").partition(".")
     if whole.removeprefix("-").isdecimal() and not fraction.strip("0"):
         return str(int(whole))

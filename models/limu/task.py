@@ -19,7 +19,7 @@ from rayjobs.models.limu import settings as config
 from rayjobs.models.limu.labels import class_names, class_scores, labelled_pieces, last_tickets
 from rayjobs.models.limu.network import Classifier, Embeddings, Encoder, Recognizer, Reconstructor
 from rayjobs.models.limu.published import load_published
-from rayjobs.models.limu.windows import Windows, drawn_shares
+from rayjobs.models.limu.windows import Parsed, Windows, drawn_shares
 from rayjobs.task import Lane, Task, device_of
 
 NORMALIZATION = {"accelerometer": 9.8, "magnetometer_eps": 1e-5}
@@ -62,6 +62,7 @@ class Limu(Task[config.Settings, config.Source]):
         if not self.pretraining:
             self.metric, self.init_part = "accuracy", "encoder"
         self.embeddings = Embeddings()
+        self._parsed = {name: Parsed() for name in sources}
 
     def paths(self, source: config.Source, split: Split) -> Paths | None:
         return source.train if split in drawn_shares(self.settings, source) else super().paths(source, split)
@@ -72,7 +73,8 @@ class Limu(Task[config.Settings, config.Source]):
             if self.state["split"] != self._split():
                 raise UserError("task.split differs from the run's, so its held-out data would hold training windows.")
             trained = None if source.limit else self.state["trained_on"].get(source.name, {}).get("windows")
-        return Windows(files, self.settings, source, split, trained)
+        parsed = None if split == "predict" else self._parsed[source.name]
+        return Windows(files, self.settings, source, split, trained, parsed)
 
     def _split(self) -> dict[str, Any]:
         return {f"split.{name}": value for name, value in self.settings.split}

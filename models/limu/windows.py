@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from rayjobs import storage
 from rayjobs.data.files import Files
 from rayjobs.data.readers.arrays import Arrays, is_array, read_array
 from rayjobs.data.readers.base import Item, Malformed, Piece, Reader, Row, Skipped
@@ -19,6 +19,7 @@ from rayjobs.models.limu.recordings import Recording
 from rayjobs.models.limu.settings import CHANNELS, Settings, Source, name_of
 
 STANDARD_GRAVITY = 9.80665
+KEPT_BYTES = 256 << 20
 
 
 def drawn_shares(settings: Settings, source: Source) -> dict[str, float]:
@@ -46,6 +47,22 @@ class Chosen(Piece):
     windows: frozenset[int] | None = None
 
 
+class Parsed:
+    """The windows of a source's first recordings. Each split's draw, count, survey and encoding would parse anew."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, list[Item]] = {}
+        self.bytes = 0
+
+    def keep(self, file: str, items: list[Item]) -> None:
+        self.bytes += sum(item["signal"].nbytes for _, item in items if isinstance(item, dict))
+        if self.bytes <= KEPT_BYTES:
+            self.files[file] = items
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parsed, ()  # a worker is sent the reader, and needs few of its files
+
+
 class Windows(Reader):
     """Rows with `signal` ([window, channels], in m/s2 and rad/s), `labels`, `subject`, `id` and perhaps `start`.
 
@@ -53,9 +70,15 @@ class Windows(Reader):
     """
 
     def __init__(
-        self, files: Files, settings: Settings, source: Source, split: Split, trained: int | None = None
+        self,
+        files: Files,
+        settings: Settings,
+        source: Source,
+        split: Split,
+        trained: int | None = None,
+        parsed: Parsed | None = None,
     ) -> None:
-        self.settings, self.source, self.split = settings, source, split
+        self.settings, self.source, self.split, self.parsed = settings, source, split, parsed or Parsed()
         self.trained = trained
         """How many windows a finished run trained on. Any other number would mean that the split has moved."""
         self.key = f"sources.{source.name}"
@@ -67,18 +90,22 @@ class Windows(Reader):
         self.shares = drawn_shares(settings, source) if drawn else {}
         self._pieces: list[Piece] = []
 
+    def _whole(self) -> list[Piece]:
+        return self.arrays.pieces() if self.arrays else super().pieces()
+
+    def size(self) -> int:
+        return sum(piece.size for piece in self._whole())
+
     def pieces(self) -> list[Piece]:
         if not self._pieces:
-            whole = (
-                self.arrays.pieces() if self.arrays else [Piece(each, storage.info(each).size) for each in self.files]
-            )
-            pieces = [Chosen(each.file, each.size, others=each.others, place=at) for at, each in enumerate(whole)]
+            whole = enumerate(self._whole())
+            pieces = [Chosen(each.file, each.size, others=each.others, place=at) for at, each in whole]
             self._pieces = [*(self._drawn(pieces) if self.shares else pieces)]
         return self._pieces
 
     def read(self, piece: Piece) -> Iterator[Item]:
         assert isinstance(piece, Chosen)
-        items = self._items(piece)
+        items = [(line, copy(item)) for line, item in self._items(piece)]
         rows = [row for _, row in items if isinstance(row, dict)]
         if self.split == "predict" and not rows:
             self._refuse_empty(piece.file, items)
@@ -139,6 +166,8 @@ class Windows(Reader):
         if self.arrays:
             labelled = [(line, row) for line, row in self.arrays.read(piece) if isinstance(row, dict)]
             return [(line, self._labelled(piece, row["data"], row["labels"])) for line, row in labelled]
+        if piece.file in self.parsed.files:
+            return self.parsed.files[piece.file]
         if not is_array(piece.file):
             recording = Recording.of_table(piece.file, self._samples(piece.file), source, settings.channels)
         elif (values := read_array(piece.file)).ndim != 2:
@@ -147,7 +176,8 @@ class Windows(Reader):
             raise UserError(f"{piece.file}: a recording is [samples, {settings.channels} or more], without NaN.")
         else:
             recording = Recording(piece.file, values[:, : settings.channels], np.arange(len(values)) + 1)
-        return list(recording.windows(settings, source, cover=self.split == "predict"))
+        self.parsed.keep(piece.file, items := list(recording.windows(settings, source, cover=self.split == "predict")))
+        return items
 
     def _samples(self, file: str) -> Iterator[Item]:
         source, optional = self.source, ["time", "timestamp", "label", "subject"]

@@ -105,7 +105,11 @@ def _around(encoding: Encoding) -> list[list[int]]:
 def count_words(texts: Iterable[str], settings: Scratch) -> Counter[str]:
     """Words as BERT's tokeniser sees them."""
     normalizer, splitter = normalizers.BertNormalizer(lowercase=settings.lower), pre_tokenizers.BertPreTokenizer()
-    return Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+    counts = Counter[str]()
+    for spelling, uses in Counter(" ".join(texts).split(" ")).items():  # the library is slow, so each goes through once
+        for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(spelling)):
+            counts[word] += uses
+    return counts
 
 
 def _fitted(words: Counter[str], size: int) -> list[str]:
