@@ -3,8 +3,7 @@
 import json
 from pathlib import Path
 
-TRAINING, SCORED, PREDICTED = 150, 20, 1000
-"""How often training files and validation or test files are repeated, and about how many records to predict."""
+TIMES, TIMES_IF_SCORED = 150, 20
 
 
 def _questions(text: str, times: int) -> str:
@@ -36,8 +35,5 @@ _BY_SUFFIX = {".json": _questions, ".csv": _recording, ".tsv": _table}
 
 def enlarge(project: Path) -> None:
     for file in [*project.glob("[!.]*/*.*"), *project.glob("predict.*")]:
-        text = file.read_text()
-        times = SCORED if "valid" in file.name or "test" in file.name else TRAINING
-        if file.stem == "predict":
-            times = TRAINING if file.suffix == ".csv" else PREDICTED // len(text.splitlines())
-        file.write_text(_BY_SUFFIX.get(file.suffix, _lines)(text, times))
+        times = TIMES_IF_SCORED if "valid" in file.name or "test" in file.name else TIMES
+        file.write_text(_BY_SUFFIX.get(file.suffix, _lines)(file.read_text(), times))

@@ -9,6 +9,7 @@ from rayjobs.config.stages import Stages
 from rayjobs.data.portions import Mapper
 from rayjobs.data.store import Store
 from rayjobs.engine.engine import knob_values
+from rayjobs.engine.guards import refuse_misspelt
 from rayjobs.engine.optimizers import optimizer_class
 from rayjobs.engine.scoring import Score
 from rayjobs.errors import UserError
@@ -30,6 +31,7 @@ def cache_folder(config: Config, shared_with: str | None = None) -> str:
 def checked_preparation(config: Config, cache: str) -> Preparation:
     """Find every mistake that shows without reading the data."""
     preparation = Preparation(config, cache)
+    refuse_misspelt(preparation.task)
     for split in ("train", "valid", "test"):
         for name in config.sources:
             preparation.reader(name, split)

@@ -244,8 +244,9 @@ class ChainCoderTask(Task[settings.Settings, settings.Source]):
         """The distinct programs, with those that pass the given examples first. `passes` is None where none was run."""
         passes: dict[str, bool | None] = {source: None for source, _ in Counter(sources).most_common()}
         if given and not sandbox.unavailable():
-            grades = judge.grade_all(sources, given, [], self.settings.limits, torch.get_num_threads())
-            passes = {source: grade >= Grade.PASSES_SHOWN for source, grade in grades.items()}
+            # As hidden examples, since those are run only up to the first that fails.
+            grades = judge.grade_all(sources, [], given, self.settings.limits, torch.get_num_threads())
+            passes = {source: grade == Grade.PASSES_ALL for source, grade in grades.items()}
         ranked = [
             {"program": each, "passes": passes[each]} for each in sorted(passes, key=lambda each: not passes[each])
         ]

@@ -1,6 +1,9 @@
 """Mistakes in a task that would otherwise train on, to a wrong result."""
 
 from collections.abc import Iterable
+from difflib import get_close_matches
+from inspect import isfunction, unwrap
+from types import CodeType
 from typing import Any
 from weakref import WeakSet
 
@@ -23,6 +26,26 @@ def new_model(task: Task[Any, Any]) -> nn.Module:
         raise UserError(f"{name}.build_model returned a network that is in use. Make a new one, or a copy.deepcopy.")
     _built.add(model)
     return model
+
+
+def refuse_misspelt(task: Task[Any, Any]) -> None:
+    """A method that nothing calls, named nearly like one that the task leaves at its default, was meant for that."""
+    ours = [each for each in type(task).__mro__ if each.__module__.startswith("rayjobs.")]
+    theirs = [each for each in type(task).__mro__ if each not in ours]
+    own = {name: value for each in theirs for name, value in vars(each).items() if isfunction(value)}
+    known = {name for each in ours for name in vars(each) if not name.startswith("_")}
+    called = {name for method in own.values() for name in _names_in(unwrap(method).__code__)}
+    for name in sorted(own.keys() - known - called):
+        if not name.startswith("_") and (meant := get_close_matches(name, known - own.keys(), 1, cutoff=0.85)):
+            code = unwrap(own[name]).__code__
+            raise UserError(
+                f"{code.co_filename}:{code.co_firstlineno}: nothing calls '{name}'. Did you mean '{meant[0]}'? "
+                "If not, start its name with _."
+            )
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return {*code.co_names}.union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def refuse_mean(task: Task[Any, Any], loss: Tensor, count: float) -> None:

@@ -107,6 +107,7 @@ def test_classifiers_score_accuracy_and_predict_labels(tmp_path, criterion, y, a
         ({"loss": lambda self, model, batch, lane: functional.cross_entropy(model(batch[0]), batch[1])}, "a mean"),
         ({"knobs": ("noise",), "augment": lambda self, x, lane: x + lane.knobs.get("nosie", 0)}, "mean 'noise'"),
         ({"knobs": ("noise",), "augment": lambda self, x, lane: x + lane.knobs["noise"]}, "Set curriculum.noise"),
+        ({"augmnet": lambda self, x, lane: x}, r"test_supervised.py:\d+: nothing calls 'augmnet'.*mean 'augment'"),
         ({"knobs": "noise"}, "Add a comma"),
         ({"Settings": type("Settings", (), {})}, "must subclass rayjobs.Settings"),
     ],
@@ -114,6 +115,11 @@ def test_classifiers_score_accuracy_and_predict_labels(tmp_path, criterion, y, a
 def test_mistakes_in_a_class(tmp_path, members, message):
     with pytest.raises(UserError, match=message):
         train(config(tmp_path, **members), tmp_path / "run")
+
+
+def test_a_helper_may_be_named_nearly_like_a_hook(tmp_path):
+    helper = {"augments": lambda self: nn.Linear(4, 3), "build_model": lambda self: self.augments()}
+    assert train(config(tmp_path, **helper), tmp_path / "run")["status"] == "finished"
 
 
 def test_two_runs_cannot_share_a_network(tmp_path):

@@ -10,6 +10,7 @@ from rayjobs.config.loading import load_config
 from rayjobs.data.randomness import key_of
 from rayjobs.errors import UserError
 from rayjobs.models.limu.labels import class_names, class_scores, last_tickets
+from rayjobs.models.limu.recordings import Recording
 from rayjobs.models.limu.settings import LabelSettings, MaskSettings, Source
 from rayjobs.models.limu.task import NORMALIZATION, masked, normalize
 from tests.support import assert_same_weights, history
@@ -33,6 +34,14 @@ def encoder(project, tmp_path_factory):
     out = tmp_path_factory.mktemp("encoder")
     train(project / "pretrain.yaml", out, "train.steps=60", "train.eval_every=30")
     return out
+
+
+def test_recordings_are_parsed_once_to_prepare_them_and_then_never(project, tmp_path, monkeypatch):
+    parsed, parse = [], Recording.of_table
+    monkeypatch.setattr(Recording, "of_table", lambda file, *rest: parsed.append(file) or parse(file, *rest))
+    for out in ("one", "two"):
+        train(project / "train.yaml", tmp_path / out, "train.steps=1", f"cache={tmp_path}/cache")
+        assert sorted(parsed) == sorted(map(str, project.glob("recordings/*.csv")))
 
 
 def test_normalisation_follows_the_paper():
