@@ -4,7 +4,7 @@ import os
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain, repeat
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,9 +33,24 @@ class VocabSettings(Settings):
     """A file with a word at the start of each line. Only these words may get an id."""
 
 
+def _split(texts: Iterable[str], lower: bool) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """`str.split` on each text: the distinct words, each use's place among them, and how many uses each text has."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    whole = pa.array(map(str.lower, texts) if lower else texts, pa.large_string())
+    # After white space at a text's end, Arrow's split reads a byte too far, and its result depends on that byte.
+    parts = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(whole))
+    found = parts.flatten()
+    real = pc.binary_length(found).to_numpy() > 0  # an empty text has one empty part
+    words = found.filter(real).dictionary_encode()
+    lengths = np.diff(np.append(0, real.cumsum())[parts.offsets.to_numpy()])
+    return words.dictionary.to_pylist(), words.indices.to_numpy(), lengths
+
+
 def count_words(texts: Iterable[str], *, lower: bool) -> Counter[str]:
-    text = "\n".join(texts)
-    return Counter((text.lower() if lower else text).split())
+    words, uses, _ = _split(texts, lower)
+    return Counter(dict(zip(words, np.bincount(uses).tolist(), strict=True)))
 
 
 class Vocabulary:
@@ -63,9 +78,8 @@ class Vocabulary:
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """All ids end to end, and how many each text has."""
-        split = [(text.lower() if self.lower else text).split() for text in texts]
-        ids = np.fromiter(map(self.ids.get, chain.from_iterable(split), repeat(UNK)), np.int32)
-        return ids, np.fromiter(map(len, split), np.int64, len(split))
+        words, uses, lengths = _split(texts, self.lower)
+        return np.fromiter(map(self.ids.get, words, repeat(UNK)), np.int32)[uses], lengths
 
     def decode(self, ids: Iterable[int]) -> str:
         return " ".join(self.words[index] for index in ids)
