@@ -38,11 +38,9 @@ def _split(texts: Iterable[str], lower: bool) -> tuple[list[str], np.ndarray, np
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    whole = pa.array(map(str.lower, texts) if lower else texts, pa.large_string())
-    # After white space at a text's end, Arrow's split reads a byte too far, and its result depends on that byte.
-    parts = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(whole))
+    parts = pc.utf8_split_whitespace(pa.array(map(str.lower, texts) if lower else texts, pa.large_string()))
     found = parts.flatten()
-    real = pc.binary_length(found).to_numpy() > 0  # an empty text has one empty part
+    real = pc.binary_length(found).to_numpy() > 0  # white space at either end leaves an empty part
     words = found.filter(real).dictionary_encode()
     lengths = np.diff(np.append(0, real.cumsum())[parts.offsets.to_numpy()])
     return words.dictionary.to_pylist(), words.indices.to_numpy(), lengths
