@@ -18,7 +18,9 @@ from benchmarks.processes import lstm_sweep, penn_treebank, sweep_by_hand, sweep
 
 TARGET = 227.85
 """The second best of 40 whole trials of the plain loop at random values, with seed 100."""
-SEEDS, STEPS, EVALUATIONS, MOST_TRIALS = range(1, 6), 250, 10, 200
+SEEDS = range(6, 11)
+"""The first five played a part in choosing the search."""
+STEPS, EVALUATIONS, MOST_TRIALS = 250, 10, 200
 MOST_SECONDS = 90
 """A baseline is stopped after this long and charged only that, so its figure may be too kind."""
 SPACE = {
