@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 LONG_ATTENTION = 256
-LARGE_PRODUCT = 1 << 23
+LARGE_PRODUCT, LARGE_IF_RECURRING = 1 << 23, 1 << 20
 """In multiplications."""
+FEW_ROWS = 64
 
 
 @contextmanager
@@ -43,7 +44,8 @@ def _has_long_rows(*arguments: Any) -> bool:
 def _is_large(*arguments: Tensor) -> bool:
     """oneDNN also takes 250 µs to compile for each new shape, which a small product does not win back."""
     left, right = arguments[-2:]
-    return left.numel() * right.shape[-1] >= LARGE_PRODUCT
+    recurs = left.shape[0] <= FEW_ROWS and left.ndim == 2 and left.is_contiguous()  # as in a step of decoding
+    return left.numel() * right.shape[-1] >= (LARGE_IF_RECURRING if recurs else LARGE_PRODUCT)
 
 
 _ONLY_IF: dict[str, Callable[..., bool]] = {
@@ -53,7 +55,9 @@ _ONLY_IF: dict[str, Callable[..., bool]] = {
 
 
 def _choosing(kernel: Any, pays: Callable[..., bool], dispatch: Any, *arguments: Any, **options: Any) -> Any:
-    with nullcontext() if pays(*arguments) else _precision("highest"):
+    if pays(*arguments):
+        return kernel.call_boxed(dispatch, *arguments, **options)
+    with _precision("highest"):
         return kernel.call_boxed(dispatch, *arguments, **options)
 
 
