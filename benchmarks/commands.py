@@ -29,13 +29,13 @@ def _first_step() -> tuple[float, float]:
         return ours, _until_written(project / "begun", "benchmarks.plain_sweeps", "empty", project / "plain.json")
 
 
-def _each_command(name: str, project: Path, *settings: str) -> Iterator[Row]:
+def _each_command(name: str, project: Path) -> Iterator[Row]:
     config, out = project / "train.yaml", project / "run"
     for command in (
         ("check", config),
         ("prepare", config),
-        ("train", config, *settings, "--out", out),
-        ("tune", project / "sweep.yaml", *settings, "search.trials=4", "--out", project / "sweep"),
+        ("train", config, "--out", out),
+        ("tune", project / "sweep.yaml", "search.trials=4", "--out", project / "sweep"),
         ("eval", out),
         ("predict", out, next(project.glob("predict.*"))),
         ("export", out, project / "export"),

@@ -67,7 +67,7 @@ class Ladder:
         """Once `closing`, no new trial will come, so shares are rounded up and some trial is sure to reach the end."""
         self.reduction, self.closing = reduction, closing
         self.standings = defaultdict[int, list[Trial]](list)
-        """The trials that have reached each rung, best first. Kept in order, so that a large sweep is no slower."""
+        """The trials that have reached each rung, best first. Kept in order, so that no report has to sort them."""
         for trial in trials:
             for level in range(len(trial.rungs)) if trial.status not in ("diverged", "failed") else ():
                 self.arrive(trial, level)
